@@ -1,0 +1,95 @@
+"""Other libraries' containers as NumPy or CuPy arrays, without a copy where possible."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from ivfkit.backend.base import Array
+
+_DLPACK_CUDA = (2, 13)  # Device memory and managed memory.
+
+
+def _library(value: Any) -> str:
+    return type(value).__module__.partition(".")[0]
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    """`isinstance` that imports nothing: an object's own library is already loaded."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name, ()))
+
+
+def is_dask_array(value: Any) -> bool:
+    return _is_instance(value, "dask.array", "Array")
+
+
+def as_array(value: Any) -> Array:
+    """A CuPy array for what lives on a GPU, and a NumPy array for anything else."""
+    if type(value) is np.ndarray or _is_instance(value, "cupy", "ndarray"):
+        return value
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise ValueError("the array has masked entries; fill or drop them first")
+    if hasattr(value, "tocsr"):
+        raise TypeError("sparse input is not supported; pass a dense array, such as X.toarray()")
+    if _library(value) == "pyarrow":
+        return _from_arrow(value)
+    if _is_instance(value, "torch", "Tensor"):
+        value = value.detach()
+        if value.is_floating_point() and value.element_size() < 4 and str(value.dtype) != "torch.float16":
+            value = value.float()  # NumPy and CuPy lack bfloat16 and the 8-bit floats.
+        if not value.is_cuda:
+            return value.numpy(force=True)
+    if hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray):
+        if value.__dlpack_device__()[0] in _DLPACK_CUDA:
+            import cupy
+
+            return cupy.from_dlpack(value)
+        if not hasattr(value, "__array__"):
+            return np.from_dlpack(value)
+    return np.asarray(value)
+
+
+def is_arrow_list(kind: Any) -> bool:
+    import pyarrow as pa
+
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def _from_arrow(value: Any) -> np.ndarray:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if isinstance(value, pa.Table | pa.RecordBatch):
+        return np.column_stack([_from_arrow(column) for column in value.columns])
+    if isinstance(value, pa.Tensor):
+        return np.asarray(value.to_numpy())
+    if isinstance(value, pa.ChunkedArray):
+        value = value.chunk(0) if value.num_chunks == 1 else value.combine_chunks()
+    if isinstance(value, pa.ExtensionArray):
+        value = value.storage
+    if value.null_count:
+        raise ValueError(f"row {pc.index(value.is_null(), True).as_py()} is null")
+    if not is_arrow_list(value.type):
+        return np.asarray(value.to_numpy(zero_copy_only=False))
+    widths = pc.list_value_length(value).to_numpy()
+    check_widths(widths)
+    values = np.asarray(value.flatten().to_numpy(zero_copy_only=False))
+    return values.reshape(len(value), widths[0] if len(value) else getattr(value.type, "list_size", 0))
+
+
+def check_widths(widths: np.ndarray) -> None:
+    uneven = np.flatnonzero(widths != widths[:1])
+    if len(uneven):
+        raise ValueError(f"row {uneven[0]} has {widths[uneven[0]]} values, but row 0 has {widths[0]}")
+
+
+def like(template: Array, result: Array) -> Array:
+    """`result`, moved to where `template` lives."""
+    if isinstance(template, np.ndarray):
+        return to_host(result)
+    with template.device:
+        return sys.modules["cupy"].asarray(result)
+
+
+def to_host(array: Array) -> np.ndarray:
+    return array if isinstance(array, np.ndarray) else array.get()

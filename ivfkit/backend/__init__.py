@@ -1,0 +1,59 @@
+"""The shim: turns a device name into a backend."""
+
+import os
+import re
+import warnings
+from functools import cache
+
+from ivfkit.backend.base import Backend
+
+
+class DeviceError(RuntimeError):
+    """A GPU was asked for and cannot be used."""
+
+
+class NoGpuError(DeviceError):
+    """The machine shows no GPU at all."""
+
+
+def select(device: str) -> Backend:
+    source = "device"
+    if device == "auto" and os.environ.get("IVFKIT_DEVICE"):
+        source, device = "IVFKIT_DEVICE", os.environ["IVFKIT_DEVICE"]
+    if not isinstance(device, str) or not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
+        raise ValueError(f'{source} must be "auto", "cpu", "cuda" or "cuda:N", not {device!r}')
+    if device == "cpu":
+        return _open_cpu()
+    if device == "auto":
+        return _gpu_or_cpu()
+    from ivfkit.backend.cuda import probe
+
+    return probe.open_device(int(device[5:]) if ":" in device else None)
+
+
+@cache
+def _open_cpu() -> Backend:
+    from ivfkit.backend.cpu import CpuBackend
+
+    return CpuBackend()
+
+
+_fallback: list[DeviceError] = []  # Why "auto" gave up on the GPU, so that it tries and warns once.
+
+
+def _gpu_or_cpu() -> Backend:
+    from ivfkit.backend.cuda import probe
+
+    if not _fallback:
+        try:
+            return probe.open_device(None)
+        except DeviceError as error:
+            _fallback.append(error)
+            if not isinstance(error, NoGpuError):
+                warnings.warn(f'ivfkit is using the CPU. {error} (device="cpu" silences this.)', stacklevel=4)
+    return _open_cpu()
+
+
+def fallback_reason() -> str | None:
+    """Why "auto" chose the CPU, if it has."""
+    return str(_fallback[0]) if _fallback else None

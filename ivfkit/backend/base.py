@@ -1,0 +1,77 @@
+"""What a backend supplies: an array namespace, memory, and the primitives.
+
+Primitives trust their input: C-contiguous arrays of the stated type, on the backend's device.
+They rank by *key*, smallest first: the squared distance for l2 and cosine (between unit
+vectors, and 2 where either is zero), and the negated inner product for ip.
+"""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from ivfkit.backend.table import Table
+
+Array: TypeAlias = Any  # numpy.ndarray or cupy.ndarray
+
+
+class Backend(Protocol):
+    name: str
+    xp: Any
+    scratch_bytes: int  # Batches are split so that their working arrays stay near this size.
+
+    def activate(self) -> AbstractContextManager[object]:
+        """The context in which every other call is made."""
+
+    def spare_bytes(self) -> int:
+        """How much memory may go to keeping converted input between passes."""
+
+    def asarray(self, array: Array) -> Array:
+        """`array` on this device, copied only if it lives elsewhere."""
+
+    def zeros(self, shape: tuple[int, ...], dtype: type) -> Array:
+        """Zeros that start on a cache line."""
+
+    def address(self, array: Array) -> int: ...
+
+    def magnitudes(self, rows: Array) -> tuple[float, float]:
+        """The largest magnitude (NaN if there is one) and the smallest above zero (else inf)."""
+
+    def norms(self, rows: Array) -> Array:
+        """Each row's float32 length, or 0 where that would be subnormal."""
+
+    def read_rows(self, pages: Array, slots: Array, rows: Array) -> None:
+        """Fill `rows` from the int32 `slots` of a paged store."""
+
+    def write_rows(self, pages: Array, slots: Array, rows: Array) -> None:
+        """Copy `rows` to the int32 `slots` of a paged store."""
+
+    def encode(self, table: Table, slots: Array, cells: Array, positions: Array) -> Array:
+        """Code stored rows into `positions` of `cells`; return their squared residuals."""
+
+    def distances(self, table: Table, queries: Array) -> Array:
+        """The key of every query against every row of a table of centroids."""
+
+    def nearest(self, table: Table, rows: Array) -> tuple[Array, Array]:
+        """For a table of centroids, each row's least key and its int32 centroid number."""
+
+    def scan(self, table: Table, queries: Array, probes: Array | None, keys: Array, ids: Array) -> Array:
+        """Merge the rows of the probed cells into each query's best `keys` and `ids`, in place.
+
+        `probes` is int64 (queries, width), padded on the right with -1; None means cell 0.
+        `keys` and `ids` are (queries, k), ascending by key and then id, with id -1 last among
+        equals: so a finite key beside id -1 acts as an inclusive limit.
+        Returns the number of eligible rows in each query's cells.
+        """
+
+    def sum_rows(
+        self, sums: Array, rows: Array, weights: Array | None, labels: Array, previous: Array | None,
+        scale: float, limb_bits: int,
+    ) -> None:  # fmt: skip
+        """Add weight * (row, 1) * scale in fixed point to int64 `sums[label]`, (limbs, dim + 1).
+
+        With `previous`, only rows whose label changed count, and they leave their old sum.
+        """

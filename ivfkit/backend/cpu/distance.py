@@ -1,0 +1,152 @@
+"""The distance function, which decides every result. kernels/distance.cuh gives the same bits.
+
+Component i goes into partial sum i mod 8 by a fused multiply-add. The sums are then added
+as (0 + 4) + (2 + 6), plus (1 + 5) + (3 + 7).
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import from_dtype, types
+
+from ivfkit.backend.cpu.jit import entry, inner, reads, writes
+from ivfkit.backend.cpu.simd import F32, F64, I64, Code, Value, Vector, address_of, emitted, floats, longs
+from ivfkit.backend.table import COSINE, DESCRIPTOR, IP, PAGE_ROWS
+from ivfkit.rounding import SMALLEST_NORMAL
+
+TABLE = reads(from_dtype(DESCRIPTOR))
+AT_ONCE = 8
+_SUMS = Vector(F32, 8)
+_QUERIES_A_PASS = 32
+
+
+def _add_partial_sums(sums: list[Value]) -> Value:
+    """Lane i is the total of `sums[i]`, with the shuffles shared between all eight."""
+    low, high = [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]
+    fours = [sums[i].pick(low, sums[i + 4]) + sums[i].pick(high, sums[i + 4]) for i in range(4)]
+    low, high = [0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15]
+    twos = [fours[i].pick(low, fours[i + 1]) + fours[i].pick(high, fours[i + 1]) for i in (0, 2)]
+    low, high = [0, 2, 8, 10, 4, 6, 12, 14], [1, 3, 9, 11, 5, 7, 13, 15]
+    return twos[0].pick(low, twos[1]) + twos[0].pick(high, twos[1])
+
+
+def _eight_keys(subtract: bool, divide: bool) -> Any:
+    @emitted(types.void, types.int64, types.int64, types.int64, types.int64)
+    def measure(code: Code, query: Value, addresses: Value, dim: Value, keys: Value) -> None:
+        """With `divide`, `keys` holds the rows' norms on entry."""
+        rows = [(addresses + 8 * i).load(I64) for i in range(AT_ONCE)]
+        norms = keys.load(_SUMS)
+        sums = [code.variable(0, _SUMS) for _ in rows]
+
+        def step(offset: Value, load: Any) -> None:
+            components = load(query)
+            for i, total in enumerate(sums):
+                row = load(rows[i]) / norms[i] if divide else load(rows[i])
+                left, right = (components - row,) * 2 if subtract else (components, row)
+                total.value = left.fma(right, total.value)
+
+        code.sweep(dim, _SUMS, step)
+        totals = _add_partial_sums([total.value for total in sums])
+        if divide:
+            totals = (norms > 0).choose(totals, 2)
+        keys.store(totals if subtract else code.value(0, _SUMS) - totals)
+
+    return measure
+
+
+_squared, _unit_squared, _negated_product = _eight_keys(True, False), _eight_keys(True, True), _eight_keys(False, False)
+
+
+@inner
+def row_address(pages: int, slot: int, dim: int) -> int:
+    return longs(pages)[slot // PAGE_ROWS] + slot % PAGE_ROWS * dim * 4
+
+
+@inner
+def is_zero_direction(table: Any, query: int) -> bool:
+    if table.metric != COSINE:
+        return False
+    for i in range(table.dim):  # noqa: SIM110 (Numba compiles no generators)
+        if floats(query)[i] != 0:
+            return False
+    return True
+
+
+@inner
+def measure_eight(table: Any, query: int, is_zero: bool, addresses: int, keys: int) -> None:
+    """Write the keys of eight rows. If the table has norms, `keys` holds them on entry."""
+    if table.metric == IP:
+        _negated_product(query, addresses, table.dim, keys)
+    elif table.norms:
+        _unit_squared(query, addresses, table.dim, keys)
+    else:
+        _squared(query, addresses, table.dim, keys)
+    if table.metric == COSINE:
+        for i in range(AT_ONCE):
+            floats(keys)[i] = np.float32(2) if is_zero else min(floats(keys)[i], np.float32(4))
+
+
+@inner
+def _list_addresses(table: Any, first: int, count: int, addresses: int) -> None:
+    for i in range(AT_ONCE):
+        longs(addresses)[i] = row_address(table.pages, min(first + i, count - 1), table.dim)
+
+
+@entry(TABLE, reads(types.float32, 2), writes(types.float32, 2), writes(types.int64))
+def all_keys(tables: Any, queries: Any, keys: Any, work: Any) -> None:
+    """Fill `keys`, (queries, centroids). `work` holds 16 values."""
+    table, count = tables[0], keys.shape[1]
+    addresses, spare = address_of(work), address_of(work) + 8 * AT_ONCE
+    for first_query in range(0, len(queries), _QUERIES_A_PASS):
+        for first in range(0, count, AT_ONCE):
+            _list_addresses(table, first, count, addresses)
+            whole = first + AT_ONCE <= count
+            for q in range(first_query, min(first_query + _QUERIES_A_PASS, len(queries))):
+                query, target = address_of(queries) + 4 * q * table.dim, address_of(keys) + 4 * (q * count + first)
+                measure_eight(table, query, is_zero_direction(table, query), addresses, target if whole else spare)
+                if not whole:
+                    for i in range(count - first):
+                        floats(target)[i] = floats(spare)[i]
+
+
+@emitted(types.int64, types.int64)
+def _first_least(code: Code, address: Value) -> Value:
+    keys = address.load(_SUMS)
+    return (keys <= keys.reduce(Value.min)).mask().lowest_bit()
+
+
+@entry(TABLE, types.int64, reads(types.float32, 2), writes(types.float32), writes(types.int32), writes(types.int64))
+def nearest_of_few(tables: Any, count: int, rows: Any, keys: Any, labels: Any, work: Any) -> None:
+    """Assignment without the screen, which costs more than it saves on a few centroids."""
+    table = tables[0]
+    addresses, found = address_of(work), address_of(work) + 8 * AT_ONCE
+    for first_row in range(0, len(rows), _QUERIES_A_PASS):
+        for first in range(0, count, AT_ONCE):
+            _list_addresses(table, first, count, addresses)
+            for r in range(first_row, min(first_row + _QUERIES_A_PASS, len(rows))):
+                row = address_of(rows) + 4 * r * table.dim
+                measure_eight(table, row, is_zero_direction(table, row), addresses, found)
+                lane = _first_least(found)
+                better = (first == 0) | (floats(found)[lane] < keys[r])
+                labels[r] = first + lane if better else labels[r]
+                keys[r] = floats(found)[lane] if better else keys[r]
+
+
+@emitted(types.float64, types.int64, types.int64)
+def _length(code: Code, row: Value, dim: Value) -> Value:
+    """In float64, where no float32 square overflows or underflows."""
+    sums = code.variable(0, Vector(F64, 8))
+
+    def step(offset: Value, load: Any) -> None:
+        wide = load(row).convert("fpext", F64)
+        sums.value = wide.fma(wide, sums.value)
+
+    code.sweep(dim, _SUMS, step)
+    return sums.value.reduce(Value.__add__).sqrt()
+
+
+@entry(reads(types.float32, 2), writes(types.float32))
+def row_norms(rows: Any, norms: Any) -> None:
+    for r in range(len(rows)):
+        length = _length(address_of(rows) + 4 * r * rows.shape[1], rows.shape[1])
+        norms[r] = length if length >= SMALLEST_NORMAL else 0.0

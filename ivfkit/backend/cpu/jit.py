@@ -1,0 +1,74 @@
+"""How the CPU primitives are compiled and cached."""
+
+import hashlib
+import sys
+import threading
+from collections.abc import Callable
+from functools import cache, wraps
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba import types
+from numba.core import event
+from numba.extending import register_jitable
+
+# Nothing compiled allocates, so reference counts would only cost atomic instructions.
+_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
+
+inner: Callable[[Callable[..., Any]], Callable[..., Any]] = register_jitable(no_cfunc_wrapper=True, **_OPTIONS)
+
+
+def reads(dtype: Any, ndim: int = 1) -> Any:
+    return types.Array(dtype, ndim, "C", readonly=True)
+
+
+def writes(dtype: Any, ndim: int = 1) -> Any:
+    return types.Array(dtype, ndim, "C")
+
+
+@cache
+def _source_digest() -> str:
+    here = Path(__file__).parent
+    sources = [*sorted(here.glob("*.py")), here.parent / "table.py"]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+
+
+class _CompileNotice(event.Listener):
+    """Explains the pause, once, when the disk cache has no answer."""
+
+    pending = threading.Lock()
+
+    def on_start(self, started: Any) -> None:
+        if self.pending.acquire(blocking=False):
+            print("ivfkit: compiling for this CPU; later runs use the cached code.", file=sys.stderr)
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+def entry(*argument_types: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Compile a function for these types at its first call, to run without the GIL."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @cache
+        def compiled() -> Any:
+            # Numba notices edits to the function's own file only, but names cache files after this.
+            function.__qualname__ = f"{function.__name__}_{_source_digest()}"
+            dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+            try:
+                dispatcher.enable_caching()
+            except RuntimeError:
+                print("ivfkit: no writable cache folder; set NUMBA_CACHE_DIR.", file=sys.stderr)
+            with event.install_listener("numba:compile", _CompileNotice()):
+                dispatcher.compile(argument_types)
+            dispatcher.disable_compile()
+            return dispatcher
+
+        @wraps(function)
+        def call(*arguments: Any) -> Any:
+            return compiled()(*arguments)
+
+        return call
+
+    return decorate

@@ -1,0 +1,108 @@
+"""Primitives that pass over rows once: checking, copying, coding and summing them."""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from ivfkit.backend.cpu.distance import TABLE, row_address
+from ivfkit.backend.cpu.jit import entry, inner, reads, writes
+from ivfkit.backend.cpu.screen import code_row, coded_bytes
+from ivfkit.backend.cpu.simd import F32, F64, I32, I64, Code, Value, Vector, address_of, emitted, floats, ints, prefetch
+
+_ROWS_AHEAD = 4
+_ROUNDER = 1.5 * 2**52  # Adding it rounds to an integer, held in the sum's low bits.
+
+
+@emitted(types.UniTuple(types.float32, 2), types.int64, types.int64)
+def _magnitudes(code: Code, values: Value, count: Value) -> tuple[Value, Value]:
+    """Compares bits, in which NaN is above infinity."""
+    kind, infinity = Vector(I32, 16), 0x7F800000
+    largest, smallest = code.variable(0, kind), code.variable(infinity, kind)
+
+    def step(offset: Value, load: Any) -> None:
+        bits = load(values) & 0x7FFFFFFF
+        largest.value = bits.max(largest.value)
+        smallest.value = (bits > 0).choose(bits, infinity).min(smallest.value)
+
+    code.sweep(count, kind, step)
+    return largest.value.reduce(Value.max).view(F32), smallest.value.reduce(Value.min).view(F32)
+
+
+@entry(reads(types.float32, 2))
+def magnitudes(rows: Any) -> tuple[float, float]:
+    return _magnitudes(address_of(rows), rows.size)
+
+
+@entry(reads(types.int64), reads(types.int32), reads(types.float32, 2), types.boolean)
+def copy_rows(pages: Any, slots: Any, rows: Any, into_store: bool) -> None:
+    dim = rows.shape[1]
+    for r in range(len(rows)):
+        stored, loose = row_address(address_of(pages), np.int64(slots[r]), dim), address_of(rows) + 4 * r * dim
+        source, target = (loose, stored) if into_store else (stored, loose)
+        for i in range(dim):
+            ints(target)[i] = ints(source)[i]
+
+
+@entry(TABLE, reads(types.int32), reads(types.int32), reads(types.int32), writes(types.float32), writes(types.uint8))
+def encode(tables: Any, slots: Any, cells: Any, positions: Any, squares: Any, work: Any) -> None:
+    """`work` holds two coded records."""
+    table, record = tables[0], address_of(work)
+    dim = np.int64(table.dim)
+    unit = record + coded_bytes(dim)
+    for r in range(len(slots)):
+        ahead = row_address(table.pages, np.int64(slots[min(r + _ROWS_AHEAD, len(slots) - 1)]), dim)
+        for line in range(0, min(4 * dim, 1024), 64):
+            prefetch(ahead + line)
+        row, is_zero = row_address(table.pages, np.int64(slots[r]), dim), False
+        if table.norms:
+            norm = floats(table.norms)[slots[r]]
+            is_zero = norm == 0
+            divisor = np.float32(np.inf) if is_zero else norm
+            for i in range(dim):
+                floats(unit)[i] = floats(row)[i] / divisor
+            row = unit
+        squares[r] = code_row(table, row, is_zero, np.int64(cells[r]), np.int64(positions[r]), record)
+        ints(table.slots)[positions[r]] = slots[r]
+
+
+def _add_limbs(code: Code, rest: Value, sums: Value, limbs: Value, stride: Value, base: Value) -> None:
+    remainder = code.variable(rest, rest.kind)
+    kind = Vector(I64, rest.kind.count) if isinstance(rest.kind, Vector) else I64
+    with code.loop(0, limbs) as limb:
+        rounded = remainder.value + _ROUNDER
+        target = sums + limb * stride
+        target.store(target.load(kind) + (rounded.view(kind) - int(np.float64(_ROUNDER).view(np.int64))))
+        remainder.value = (remainder.value - (rounded - _ROUNDER)) * base
+
+
+@emitted(types.void, types.int64, types.int64, types.float64, types.int64, types.int64, types.float64)
+def _add_scaled(code: Code, row: Value, dim: Value, factor: Value, sums: Value, limbs: Value, base: Value) -> None:
+    stride, whole = (dim + 1) * 8, dim & -8
+    with code.loop(0, whole, 8) as i:
+        lanes = (row + i * 4).load(Vector(F32, 8)).convert("fpext", F64)
+        _add_limbs(code, lanes * factor, sums + i * 8, limbs, stride, base)
+    with code.loop(whole, dim) as i:
+        _add_limbs(code, (row + i * 4).load(F32).convert("fpext", F64) * factor, sums + i * 8, limbs, stride, base)
+    _add_limbs(code, factor, sums + dim * 8, limbs, stride, base)
+
+
+@inner
+def _add_row(sums: Any, label: int, row: int, factor: float, base: float) -> None:
+    limbs, columns = sums.shape[1], sums.shape[2]
+    _add_scaled(row, columns - 1, factor, address_of(sums) + 8 * label * limbs * columns, limbs, base)
+
+
+@entry(
+    writes(types.int64, 3), reads(types.float32, 2), reads(types.float64), reads(types.int32), reads(types.int32),
+    types.float64, types.float64,
+)  # fmt: skip
+def sum_rows(sums: Any, rows: Any, weights: Any, labels: Any, previous: Any, scale: float, base: float) -> None:
+    """`Backend.sum_rows`, with empty arrays for None. Rounding is symmetric, so a row leaves as it came."""
+    for r in range(len(rows)):
+        if len(previous) and previous[r] == labels[r]:
+            continue
+        row, factor = address_of(rows) + 4 * r * rows.shape[1], scale * weights[r] if len(weights) else scale
+        _add_row(sums, labels[r], row, factor, base)
+        if len(previous):
+            _add_row(sums, previous[r], row, -factor, base)

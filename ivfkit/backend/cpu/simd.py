@@ -1,0 +1,272 @@
+"""A small language for LLVM vector code, which Numba's own vectoriser cannot be led to write.
+
+A function under `@emitted` runs once, at compile time, on `Value`s that stand for its
+arguments. Python loops in it unroll; `code.loop` and `code.when` happen at run time.
+Addresses are plain 64-bit integers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F32, F64 = ir.FloatType(), ir.DoubleType()
+Vector = ir.VectorType
+
+
+def _element(kind: Any) -> Any:
+    return kind.element if isinstance(kind, Vector) else kind
+
+
+def _suffix(kind: Any) -> str:
+    return (f"v{kind.count}" if isinstance(kind, Vector) else "") + _element(kind).intrinsic_name
+
+
+class Value:
+    """A scalar or vector in the code being emitted. Scalars spread across a vector operand."""
+
+    def __init__(self, code: Code, raw: Any) -> None:
+        self.code, self.raw, self.kind = code, raw, raw.type
+        self.is_float = _element(self.kind) in (F32, F64)
+
+    def _apply(self, other: Any, on_integers: str, on_floats: str = "") -> Value:
+        operation = getattr(self.code.builder, on_floats if self.is_float else on_integers)
+        return Value(self.code, operation(self.raw, self.code.value(other, self.kind).raw))
+
+    def _compare(self, symbol: str, other: Any) -> Value:
+        builder = self.code.builder
+        compare = builder.fcmp_ordered if self.is_float else builder.icmp_signed
+        return Value(self.code, compare(symbol, self.raw, self.code.value(other, self.kind).raw))
+
+    def __add__(self, other: Any) -> Value:
+        return self._apply(other, "add", "fadd")
+
+    def __sub__(self, other: Any) -> Value:
+        return self._apply(other, "sub", "fsub")
+
+    def __mul__(self, other: Any) -> Value:
+        return self._apply(other, "mul", "fmul")
+
+    def __truediv__(self, other: Any) -> Value:
+        return self._apply(other, "sdiv", "fdiv")
+
+    def __and__(self, other: Any) -> Value:
+        return self._apply(other, "and_")
+
+    def __or__(self, other: Any) -> Value:
+        return self._apply(other, "or_")
+
+    def __lt__(self, other: Any) -> Value:
+        return self._compare("<", other)
+
+    def __le__(self, other: Any) -> Value:
+        return self._compare("<=", other)
+
+    def __gt__(self, other: Any) -> Value:
+        return self._compare(">", other)
+
+    def __getitem__(self, lane: int) -> Value:
+        return Value(self.code, self.code.builder.extract_element(self.raw, I32(lane)))
+
+    def __neg__(self) -> Value:
+        return Value(self.code, self.code.builder.fneg(self.raw))
+
+    def __abs__(self) -> Value:
+        return self._generic("fabs")
+
+    def _generic(self, name: str, *others: Any) -> Value:
+        operands = [self.code.value(other, self.kind) for other in others]
+        return self.code.call(f"llvm.{name}.{_suffix(self.kind)}", self.kind, self, *operands)
+
+    def fma(self, factor: Any, addend: Any) -> Value:
+        return self._generic("fma", factor, addend)
+
+    def sqrt(self) -> Value:
+        return self._generic("sqrt")
+
+    def choose(self, if_true: Value, if_false: Any) -> Value:
+        otherwise = self.code.value(if_false, if_true.kind)
+        return Value(self.code, self.code.builder.select(self.raw, if_true.raw, otherwise.raw))
+
+    def min(self, other: Any) -> Value:
+        return (self < other).choose(self, other)
+
+    def max(self, other: Any) -> Value:
+        return (self > other).choose(self, other)
+
+    def convert(self, how: str, element: Any) -> Value:
+        """Apply an LLVM cast such as `sitofp` or `trunc` to each lane."""
+        kind = Vector(element, self.kind.count) if isinstance(self.kind, Vector) else element
+        return Value(self.code, getattr(self.code.builder, how)(self.raw, kind))
+
+    def view(self, kind: Any) -> Value:
+        return Value(self.code, self.code.builder.bitcast(self.raw, kind))
+
+    def mask(self) -> Value:
+        """A vector of comparisons as the bits of an integer."""
+        return self.view(ir.IntType(self.kind.count)).convert("zext", I64)
+
+    def lowest_bit(self) -> Value:
+        return self.code.call("llvm.cttz.i64", I64, self, self.code.value(1, ir.IntType(1)))
+
+    def pick(self, lanes: Sequence[int], then: Value | None = None) -> Value:
+        """The given lanes of this vector followed by `then`."""
+        order = ir.Constant(Vector(I32, len(lanes)), list(lanes))
+        return Value(self.code, self.code.builder.shuffle_vector(self.raw, (then or self).raw, order))
+
+    def fold(self, combine: Callable[[Value, Value], Value], lanes: int) -> Value:
+        """Combine the two halves until `lanes` remain."""
+        half = self.kind.count // 2
+        if half < lanes:
+            return self
+        return combine(self.pick(range(half)), self.pick(range(half, 2 * half))).fold(combine, lanes)
+
+    def reduce(self, combine: Callable[[Value, Value], Value]) -> Value:
+        return self.fold(combine, 1)[0]
+
+    def load(self, kind: Any) -> Value:
+        return Value(self.code, self.code.builder.load(self._pointer(kind), align=1))
+
+    def load_first(self, kind: Any, count: Value) -> Value:
+        """Load `count` lanes and zeros, touching no memory beyond them."""
+        lanes = Value(self.code, ir.Constant(Vector(I32, kind.count), list(range(kind.count))))
+        operands = (Value(self.code, self._pointer(kind)), self.code.value(1, I32), lanes < count.convert("trunc", I32))
+        return self.code.call(f"llvm.masked.load.{_suffix(kind)}.p0", kind, *operands, self.code.value(0, kind))
+
+    def store(self, value: Value) -> None:
+        self.code.builder.store(value.raw, self._pointer(value.kind), align=1)
+
+    def prefetch(self) -> None:
+        read, keep_close, data = (self.code.value(flag, I32) for flag in (0, 3, 1))
+        self.code.call("llvm.prefetch.p0", ir.VoidType(), Value(self.code, self._pointer(I8)), read, keep_close, data)
+
+    def _pointer(self, kind: Any) -> Any:
+        return self.code.builder.inttoptr(self.raw, kind.as_pointer())
+
+
+class Variable:
+    """A value that changes inside a run-time loop."""
+
+    def __init__(self, initial: Value) -> None:
+        self._code = initial.code
+        self._place = cgutils.alloca_once(self._code.builder, initial.kind)
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        return Value(self._code, self._code.builder.load(self._place))
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        self._code.builder.store(new.raw, self._place)
+
+
+class Code:
+    def __init__(self, builder: Any) -> None:
+        self.builder = builder
+
+    def value(self, source: Any, kind: Any) -> Value:
+        """A number, scalar or vector as a value of type `kind`."""
+        if not isinstance(source, Value):
+            lanes = [source] * kind.count if isinstance(kind, Vector) else source
+            return Value(self, ir.Constant(kind, lanes))
+        if source.kind == kind:
+            return source
+        return source.view(Vector(source.kind, 1)).pick([0] * kind.count)
+
+    def variable(self, initial: Any, kind: Any) -> Variable:
+        return Variable(self.value(initial, kind))
+
+    def call(self, name: str, result: Any, *operands: Value) -> Value:
+        signature = ir.FunctionType(result, [operand.kind for operand in operands])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        return Value(self, self.builder.call(function, [operand.raw for operand in operands]))
+
+    @contextmanager
+    def loop(self, start: Any, stop: Any, step: int = 1) -> Iterator[Value]:
+        limits = (self.value(limit, I64).raw for limit in (start, stop, step))
+        with cgutils.for_range_slice(self.builder, *limits) as (index, _):
+            yield Value(self, index)
+
+    def when(self, condition: Value) -> Any:
+        return self.builder.if_then(condition.raw)
+
+    def sweep(self, count: Value, kind: Any, step: Callable[[Value, Callable[[Value], Value]], None]) -> None:
+        """Call `step(byte offset, load)` over `count` floats; the last load pads with zeros."""
+        whole = count & -kind.count
+        with self.loop(0, whole * 4, kind.count * 4) as offset:
+            step(offset, lambda start: (start + offset).load(kind))
+        with self.when(whole < count):
+            step(whole * 4, lambda start: (start + whole * 4).load_first(kind, count - whole))
+
+
+def emitted(result: Any, *argument_types: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Turn `emit(code, *values)` into a function that compiled code can call."""
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+            code = Code(builder)
+            given = zip(cgutils.unpack_tuple(builder, packed[0]), signature.args[0], argument_types, strict=True)
+            outcome = emit(code, *(Value(code, context.cast(builder, *argument)) for argument in given))
+            if isinstance(outcome, tuple):
+                return context.make_tuple(builder, result, [part.raw for part in outcome])
+            return context.get_dummy_value() if outcome is None else outcome.raw
+
+        def resolve(typing_context: Any, *given: Any) -> Any:
+            return result(types.StarArgTuple.from_types(given)), generate
+
+        resolve.__name__ = emit.__name__
+        return intrinsic(resolve)
+
+    return decorate
+
+
+def _pointer_to(element: Any) -> Any:
+    @emitted(types.CPointer(element), types.int64)
+    def pointer(code: Code, address: Value) -> Value:
+        kind = F32 if element == types.float32 else ir.IntType(element.bitwidth)
+        return Value(code, address._pointer(kind))
+
+    return pointer
+
+
+# In compiled code, `floats(address)[i]` reads or writes like a C pointer.
+floats, ints, longs = (_pointer_to(element) for element in (types.float32, types.int32, types.int64))
+
+
+@emitted(types.void, types.int64)
+def prefetch(code: Code, address: Value) -> None:
+    address.prefetch()
+
+
+@emitted(types.int64, types.int64)
+def lowest_bit(code: Code, mask: Value) -> Value:
+    return mask.lowest_bit()
+
+
+@intrinsic
+def address_of(typing_context: Any, array: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ptrtoint(context.make_array(array)(context, builder, arguments[0]).data, I64)
+
+    return types.int64(array), generate
+
+
+def record_at(record: Any) -> Any:
+    """Make a function that views an address as a NumPy record."""
+
+    @intrinsic
+    def view(typing_context: Any, address: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return builder.inttoptr(arguments[0], context.get_value_type(record))
+
+        return record(types.int64), generate
+
+    return view

@@ -1,0 +1,16 @@
+"""Margins that cover float32 rounding. docs/exactness.md derives them."""
+
+import math
+
+UNIT_ROUNDOFF = 2.0**-24
+SMALLEST_NORMAL = 2.0**-126
+
+
+def relative_margin(dim: int) -> float:
+    """Exceeds the relative error of any distance, norm or bound over `dim` components."""
+    return (2 * dim + 64) * UNIT_ROUNDOFF
+
+
+def length_floor(dim: int) -> float:
+    """Exceeds the length that a vector can lose when its squared components underflow."""
+    return 2 * math.sqrt((dim + 8) * SMALLEST_NORMAL)
