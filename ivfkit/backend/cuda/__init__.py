@@ -1,0 +1,1 @@
+"""The CUDA backend. Nothing here imports CuPy until a GPU is opened."""

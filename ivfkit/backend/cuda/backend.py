@@ -1,0 +1,109 @@
+"""The CUDA backend: CuPy arrays, and the kernels in kernels/."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from ivfkit.backend import DeviceError
+from ivfkit.backend.base import Array
+from ivfkit.backend.cuda import scan
+from ivfkit.backend.cuda.launch import Launcher
+from ivfkit.backend.cuda.source import constant
+from ivfkit.backend.table import Table
+from ivfkit.inputs import spans
+
+_WARP = 32
+_MOST_LOOPING_THREADS = 1 << 22
+FORKED = 'CUDA cannot be used in a process forked after its first use. Start workers with "spawn", or use device="cpu".'
+
+
+class CudaBackend:
+    """See `ivfkit.backend.base.Backend`."""
+
+    def __init__(self, cupy: Any, number: int) -> None:
+        self.xp, self.name, self._number = cupy, f"cuda:{number}", number
+        self.process = os.getpid()
+        with self.activate():
+            self._launch = Launcher(cupy)
+            self.scratch_bytes = min(512 << 20, cupy.cuda.runtime.memGetInfo()[1] // 32)
+
+    @contextmanager
+    def activate(self) -> Iterator[None]:
+        if os.getpid() != self.process:
+            raise DeviceError(FORKED)
+        with self.xp.cuda.Device(self._number):
+            try:
+                yield
+            except self.xp.cuda.memory.OutOfMemoryError as error:
+                raise MemoryError(
+                    f'{self.name} has {self._free_bytes():,} bytes free. {error} Free some, or use device="cpu".'
+                ) from error
+            finally:  # The next call may come on another stream.
+                self.xp.cuda.get_current_stream().synchronize()
+
+    def _free_bytes(self) -> int:
+        return int(self.xp.cuda.runtime.memGetInfo()[0] + self.xp.get_default_memory_pool().free_bytes())
+
+    def spare_bytes(self) -> int:
+        return self._free_bytes() // 2 - 2 * self.scratch_bytes
+
+    def asarray(self, array: Array) -> Array:
+        return self.xp.asarray(array)
+
+    def zeros(self, shape: tuple[int, ...], dtype: type) -> Array:
+        return self.xp.zeros(shape, dtype)
+
+    def address(self, array: Array) -> int:
+        return int(array.data.ptr)
+
+    def magnitudes(self, rows: Array) -> tuple[float, float]:
+        extremes = self.xp.zeros(2, np.uint32)
+        self._launch("magnitudes", min(rows.size // 64 + 1, _MOST_LOOPING_THREADS // 16), rows, rows.size, extremes)
+        largest, smallest = (extremes.get() ^ np.array([0, 0xFFFFFFFF], np.uint32)).view(np.float32).tolist()
+        return largest, smallest
+
+    def norms(self, rows: Array) -> Array:
+        norms = self.xp.empty(len(rows), np.float32)
+        self._launch("row_norms", len(rows) * constant("TEAM"), rows, *rows.shape, norms)
+        return norms
+
+    def read_rows(self, pages: Array, slots: Array, rows: Array) -> None:
+        self._launch("copy_rows", len(rows) * _WARP, pages, slots, *rows.shape, False, rows)
+
+    def write_rows(self, pages: Array, slots: Array, rows: Array) -> None:
+        self._launch("copy_rows", len(rows) * _WARP, pages, slots, *rows.shape, True, rows)
+
+    def encode(self, table: Table, slots: Array, cells: Array, positions: Array) -> Array:
+        squares = self.xp.empty(len(slots), np.float32)
+        self._launch("encode_rows", len(slots) * _WARP, table, slots, cells, positions, len(slots), squares)
+        return squares
+
+    def distances(self, table: Table, queries: Array) -> Array:
+        keys = self.xp.empty((len(queries), len(table.ids)), np.float32)
+        threads = min(keys.size * constant("TEAM"), _MOST_LOOPING_THREADS)
+        self._launch("all_keys", threads, table, queries, len(table.ids), keys.size, keys)
+        return keys
+
+    def nearest(self, table: Table, rows: Array) -> tuple[Array, Array]:
+        keys, labels = self.xp.empty(len(rows), np.float32), self.xp.empty(len(rows), np.int32)
+        for part in spans(len(rows), self.scratch_bytes // scan.entry_bytes(table)):
+            count = part.stop - part.start
+            threads = -(-count // constant("TILE_QUERIES")) * self._launch.block_threads
+            entries = scan.empty_entries(table, count)
+            self._launch("assign_rows", threads, table, rows[part], count, *entries, keys[part], labels[part])
+        return keys, labels
+
+    def scan(self, table: Table, queries: Array, probes: Array | None, keys: Array, ids: Array) -> Array:
+        probes = self.xp.zeros((len(queries), 1), np.int64) if probes is None else probes
+        scan.scan(self._launch, table, queries, probes, keys, ids)
+        return (table.eligible[self.xp.maximum(probes, 0)] * (probes >= 0)).sum(axis=1, dtype=np.int64)
+
+    def sum_rows(
+        self, sums: Array, rows: Array, weights: Array | None, labels: Array, previous: Array | None,
+        scale: float, limb_bits: int,
+    ) -> None:  # fmt: skip
+        fixed_point = (scale, 2.0**limb_bits, sums.shape[1])
+        self._launch("sum_rows", len(rows) * _WARP, rows, *rows.shape, weights, labels, previous, *fixed_point, sums)

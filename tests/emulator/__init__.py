@@ -1,0 +1,1 @@
+"""Runs kernels/ on the CPU, behind a strict stand-in for CuPy."""

@@ -1,0 +1,105 @@
+"""A device array as strict as CuPy's: it never mixes with NumPy's, and it counts waits and copies."""
+
+import collections
+import contextlib
+import operator
+import types
+
+import numpy as np
+
+counts = collections.Counter()
+
+
+class Device(contextlib.nullcontext):
+    compute_capability = "90"
+
+    def __init__(self, number=0):
+        super().__init__()
+        self.id = number
+
+
+def unwrap(value):
+    if isinstance(value, np.ndarray):
+        raise TypeError("Unsupported type <class 'numpy.ndarray'>")
+    if isinstance(value, list | tuple):
+        return type(value)(map(unwrap, value))
+    return value._memory if isinstance(value, ndarray) else value
+
+
+def wrap(value):
+    if isinstance(value, tuple):
+        return tuple(map(wrap, value))
+    return ndarray(np.asarray(value)) if isinstance(value, np.ndarray | np.generic) else value
+
+
+def on_device(function, waits=False):
+    def call(*args, **kwargs):
+        counts["waits"] += waits
+        counts["array operations"] += 1
+        with np.errstate(all="ignore"):
+            return wrap(function(*unwrap(args), **{name: unwrap(value) for name, value in kwargs.items()}))
+
+    return call
+
+
+def _index(key):
+    if isinstance(key, tuple):
+        return tuple(map(_index, key))
+    counts["waits"] += isinstance(key, ndarray) and key.dtype == bool
+    return key._memory if isinstance(key, ndarray) else key  # CuPy does accept host indices.
+
+
+class ndarray:  # noqa: N801
+    __array_ufunc__ = None
+    __hash__ = None
+    device = Device()
+
+    def __init__(self, memory):
+        self._memory = memory
+
+    def __array__(self, *args, **kwargs):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed. Please use `.get()`.")
+
+    @property
+    def data(self):
+        return types.SimpleNamespace(ptr=self._memory.ctypes.data)
+
+    def get(self):
+        counts["waits"] += 1
+        counts["bytes to host"] += self.nbytes
+        return self._memory.copy()
+
+    def __len__(self):
+        return len(self._memory)
+
+    def __iter__(self):
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, key):
+        return wrap(self._memory[_index(key)])
+
+    def __setitem__(self, key, value):
+        self._memory[_index(key)] = unwrap(value)
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, **kwargs):
+        return self
+
+    def __repr__(self):
+        return f"device {self._memory!r}"
+
+
+for _name in ("shape", "dtype", "ndim", "size", "nbytes", "flags"):
+    setattr(ndarray, _name, property(operator.attrgetter(f"_memory.{_name}")))
+METHODS = "all any argmin astype copy fill max min ravel reshape sum"
+for _name in METHODS.split():
+    setattr(ndarray, _name, on_device(getattr(np.ndarray, _name)))
+for _name in "add sub mul truediv floordiv mod pow and or".split():  # noqa: SIM905
+    for _form in ("", "r", "i"):
+        setattr(ndarray, f"__{_form}{_name}__", on_device(getattr(np.ndarray, f"__{_form}{_name}__")))
+for _name in "lt le gt ge eq ne neg abs invert".split():  # noqa: SIM905
+    setattr(ndarray, f"__{_name}__", on_device(getattr(np.ndarray, f"__{_name}__")))
+for _name in ("bool", "int", "float"):
+    setattr(ndarray, f"__{_name}__", on_device(getattr(np.ndarray, f"__{_name}__"), waits=True))

@@ -1,0 +1,60 @@
+"""A stand-in for the `cupy` module, with only functions that CuPy has."""
+
+import sys
+import types
+
+import numpy as np
+
+from tests.emulator.arrays import Device, counts, ndarray, on_device
+from tests.emulator.module import RawModule
+
+FUNCTIONS = (
+    "arange ascontiguousarray concatenate count_nonzero cumsum frexp full full_like ldexp maximum minimum searchsorted sort sqrt "
+    "stack tile where zeros"
+)
+FUNCTIONS_THAT_WAIT = "bincount flatnonzero"
+MEMORY_BYTES = 4 << 30
+
+
+class OutOfMemoryError(MemoryError):
+    def __init__(self, size):
+        super().__init__(f"Out of memory allocating {size:,} bytes (allocated so far: 0 bytes).")
+
+
+def asarray(array):
+    if isinstance(array, ndarray):
+        return array
+    array = np.asarray(array)
+    if array.dtype.kind not in "fiub":
+        raise ValueError(f"Unsupported dtype {array.dtype}")
+    counts["bytes to device"] += array.nbytes
+    return ndarray(np.array(array, array.dtype.newbyteorder("=")))
+
+
+def empty(shape, dtype=float):
+    """Spoiled, so that reading before writing shows."""
+    memory = np.empty(shape, dtype)
+    memory.reshape(-1).view(np.uint8).fill(0xFF if memory.dtype.kind == "f" else 0x7F)
+    return ndarray(memory)
+
+
+def install():
+    cupy, space = types.ModuleType("cupy"), types.SimpleNamespace
+    vars(cupy).update({name: on_device(getattr(np, name)) for name in FUNCTIONS.split()})
+    vars(cupy).update({name: on_device(getattr(np, name), waits=True) for name in FUNCTIONS_THAT_WAIT.split()})
+    vars(cupy).update(
+        ndarray=ndarray,
+        asarray=asarray,
+        empty=empty,
+        RawModule=RawModule,
+        from_dlpack=lambda tensor: tensor.__dlpack__(),
+        get_default_memory_pool=lambda: space(free_bytes=lambda: 0),
+        cuda=space(
+            Device=Device,
+            get_current_stream=lambda: space(synchronize=lambda: counts.update(["waits"])),
+            memory=space(OutOfMemoryError=OutOfMemoryError),
+            runtime=space(getDeviceCount=lambda: 1, getDevice=lambda: 0, memGetInfo=lambda: (MEMORY_BYTES,) * 2),
+        ),
+    )
+    sys.modules["cupy"] = cupy
+    return cupy
