@@ -1,0 +1,14 @@
+"""Optional dependencies."""
+
+from importlib import import_module
+from typing import Any
+
+
+def require(module: str, extra: str, purpose: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise ImportError(
+            f'{purpose} needs {package}, from the "{extra}" extra: in the ivfkit checkout, pip install ".[{extra}]"'
+        ) from error

@@ -1,0 +1,68 @@
+"""The centroids, and how rows are filed under them and queries routed to them."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ivfkit.arrays import to_host
+from ivfkit.backend.base import Array, Backend
+from ivfkit.backend.packing import centroid_table
+from ivfkit.inputs import Rows, check_scale, unit_rows
+from ivfkit.precision import check_rounding
+
+_KEEP_GAPS_UP_TO = 1024
+_UNIT_ALREADY = 2.0**-23
+
+
+class Partition:
+    """For cosine, `centroids` are unit vectors already."""
+
+    def __init__(self, backend: Backend, centroids: Array, metric: str) -> None:
+        self.backend, self.centroids, self.metric = backend, centroids, metric
+        self.nlist, self.dim = centroids.shape
+        self.probing = centroid_table(backend, centroids, metric)
+        self.filing = centroid_table(backend, centroids, "l2") if metric == "ip" else self.probing
+
+    @classmethod
+    def from_user(cls, backend: Backend, centroids: Any, metric: str) -> "Partition":
+        rows = Rows(centroids, "centroids")
+        if not rows.count:
+            raise ValueError("there must be at least one centroid")
+        values, largest, _ = rows.measure(backend, slice(0, rows.count))
+        check_scale(largest, "centroids")
+        check_rounding(rows, largest)
+        if metric != "cosine":
+            return cls(backend, values.copy(), metric)
+        norms = backend.norms(values)
+        if not norms.all():
+            raise ValueError(f"centroid {int(norms.argmin())} is zero, which has no direction for the cosine metric")
+        # Normalising twice would move the last bits, and one index's centroids should make its twin.
+        return cls(
+            backend, values / backend.xp.where(abs(norms - 1) > _UNIT_ALREADY, norms, np.float32(1))[:, None], metric
+        )
+
+    @cached_property
+    def host_centroids(self) -> np.ndarray:
+        return to_host(self.centroids)
+
+    @cached_property
+    def centroid_norms(self) -> Array:
+        return self.backend.norms(self.centroids)
+
+    def prepare(self, rows: Array) -> Array:
+        """Rows as the metric compares them."""
+        return unit_rows(self.backend, rows) if self.metric == "cosine" else rows
+
+    def cells_of(self, rows: Array) -> np.ndarray:
+        return to_host(self.backend.nearest(self.filing, self.prepare(rows))[1])
+
+    def squared_gaps(self, homes: Array, queries: Array, cells: Array) -> Array:
+        """For each pair, the squared distance between centroids `homes[queries]` and `cells`."""
+        if self.nlist <= _KEEP_GAPS_UP_TO:
+            return self._all_gaps[homes[queries], cells]
+        return self.backend.distances(self.filing, self.centroids[homes])[queries, cells]
+
+    @cached_property
+    def _all_gaps(self) -> Array:
+        return self.backend.distances(self.filing, self.centroids)

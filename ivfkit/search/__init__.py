@@ -1,0 +1,1 @@
+"""The searcher: how far to probe and when to stop, for every backend."""

@@ -1,0 +1,59 @@
+"""What searches return, in the units that users see."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ivfkit.backend.base import Array
+
+
+class SearchResult(tuple[Array, Array]):
+    """Unpacks as `distances, ids`, each of shape (queries, k) and best first."""
+
+    rows_scanned: Array
+    """For each query, the eligible rows in the cells visited."""
+
+    def __new__(cls, distances: Array, ids: Array, rows_scanned: Array) -> "SearchResult":
+        result = super().__new__(cls, (distances, ids))
+        result.rows_scanned = rows_scanned
+        return result
+
+    def __getnewargs__(self) -> Any:
+        return (*self, self.rows_scanned)
+
+    @property
+    def distances(self) -> Array:
+        return self[0]
+
+    @property
+    def ids(self) -> Array:
+        return self[1]
+
+
+class RadiusResult(NamedTuple):
+    """Query i's results are `distances[offsets[i]:offsets[i + 1]]`, best first, and likewise `ids`."""
+
+    offsets: Array
+    distances: Array
+    ids: Array
+
+
+class RecallCurve(NamedTuple):
+    """Mean recall and mean rows scanned at each nprobe, up to the first that reaches recall 1."""
+
+    nprobe: np.ndarray
+    recall: np.ndarray
+    rows_scanned: np.ndarray
+
+
+def distances_from_keys(keys: Array, metric: str) -> Array:
+    if metric == "l2":
+        return keys
+    return keys * np.float32(0.5) if metric == "cosine" else np.float32(0) - keys
+
+
+def key_from_radius(radius: float, metric: str) -> float:
+    """The radius is rounded like a distance, so that one copied from a result includes that row."""
+    largest = float(np.finfo(np.float32).max)
+    key = {"l2": radius, "cosine": 2 * radius, "ip": -radius}[metric]
+    return float(np.float32(min(max(key, -largest), largest)))

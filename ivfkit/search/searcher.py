@@ -1,0 +1,67 @@
+"""Chooses how to answer a batch: from the user's arguments to keys and ids."""
+
+from typing import Any
+
+from ivfkit.arguments import real_number, whole_number
+from ivfkit.backend.base import Array
+from ivfkit.backend.packing import no_results
+from ivfkit.inputs import Rows
+from ivfkit.progress import Progress
+from ivfkit.search import exact, probing, radius
+from ivfkit.search.probing import Found
+from ivfkit.storage.base import Scope
+
+DEFAULT_RECALL = 0.95
+EXACT, EVERY_ROW = 0, -1  # In place of an nprobe.
+
+_ROWS_NOT_WORTH_CALIBRATING = 2048
+_ROWS_A_CELL_NOT_WORTH_PROBING = 24
+
+
+def check_effort(nprobe: Any, recall: Any) -> tuple[int | None, float]:
+    if nprobe is not None:
+        if recall is not None:
+            raise ValueError("give nprobe or recall, not both")
+        return whole_number("nprobe", nprobe), 0.0
+    recall = DEFAULT_RECALL if recall is None else real_number("recall", recall)
+    if not 0 < recall <= 1:
+        raise ValueError(f"recall must be above 0 and at most 1, not {recall}")
+    return None, recall
+
+
+def is_narrow(scope: Scope, filtered: bool) -> bool:
+    """Whether scanning every eligible row costs less than choosing among them."""
+    sparse = filtered and scope.count <= _ROWS_A_CELL_NOT_WORTH_PROBING * scope.partition.nlist
+    return sparse or scope.count <= _ROWS_NOT_WORTH_CALIBRATING
+
+
+def search(scope: Scope, queries: Rows, k: int, nprobe: int, progress: bool | None) -> Found:
+    backend, partition = scope.backend, scope.partition
+    depth, nprobe = min(k, max(scope.count, 1)), min(nprobe, partition.nlist)
+    pair_bytes = probing.PROBE_BYTES * nprobe if nprobe > 0 else exact.PAIR_BYTES * partition.nlist
+
+    def answer(part: slice) -> Found:
+        batch = partition.prepare(queries.read(backend, part))
+        if nprobe > 0:
+            return probing.search_probes(scope, batch, depth, nprobe)
+        return (exact.search_exact if nprobe == EXACT else probing.search_all)(scope, batch, depth)
+
+    found = probing.in_batches(backend, queries.count, pair_bytes + 4 * partition.dim, depth, answer, progress)
+    if depth == k:
+        return found
+    keys, ids = no_results(backend, queries.count, k)
+    keys[:, :depth], ids[:, :depth] = found.keys, found.ids
+    return Found(keys, ids, found.rows_scanned)
+
+
+def search_radius(scope: Scope, queries: Rows, limit: float, progress: bool | None) -> tuple[Array, Array, Array]:
+    """Offsets, keys and ids."""
+    backend, partition, xp = scope.backend, scope.partition, scope.backend.xp
+    keys, ids = no_results(backend, 0, 1)
+    pieces = [(xp.zeros(1, ids.dtype), keys[:, 0], ids[:, 0])]
+    with Progress("Searching", queries.count, progress) as bar:
+        for part in queries.chunks(backend, exact.PAIR_BYTES * partition.nlist):
+            pieces.append(radius.search_within(scope, partition.prepare(queries.read(backend, part)), limit))
+            bar.advance(part.stop - part.start)
+    counts, keys, ids = (xp.concatenate(field) for field in zip(*pieces, strict=True))
+    return xp.cumsum(counts), keys, ids

@@ -1,0 +1,1 @@
+"""Where an index keeps its rows, ids and codes."""

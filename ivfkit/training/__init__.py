@@ -1,0 +1,1 @@
+"""The trainer: k-means for clustering and for an index, for every backend."""

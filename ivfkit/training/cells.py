@@ -1,0 +1,148 @@
+"""Centroids for an index, which are judged by the rows a search must scan, not by inertia.
+
+Lloyd rounds on a sample, with three changes. Most rounds compare a row only with the centroids
+around its own. Centroids of tiny cells move into oversized ones. Outliers pull on nothing.
+"""
+
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+
+from ivfkit.arguments import whole_number
+from ivfkit.arrays import to_host
+from ivfkit.backend.base import Array, Backend
+from ivfkit.backend.packing import centroid_groups, centroid_table, nearest_numbers, no_results
+from ivfkit.inputs import Rows, check_scale, unit_rows
+from ivfkit.precision import check_rounding
+from ivfkit.progress import Progress
+from ivfkit.training.lloyd import means
+from ivfkit.training.sums import FixedPoint
+
+FEWEST_ROWS_A_CENTROID = 39
+SAMPLE_ROWS_A_CENTROID = 256
+_ROUNDS = 16
+_SETTLING_ROUNDS = 3  # The last rounds move no centroid between cells.
+_FULL_ROUNDS = (0,)
+_NEIGHBOURS = 32
+_TINY, _OVERSIZED = 0.5, 1.5  # Against the mean cell size.
+_OUTLIER_KEY = 25  # Times the key that nine rows in ten are within.
+
+
+def default_nlist(rows: int) -> int:
+    return max(1, min(round(math.sqrt(rows)), rows // FEWEST_ROWS_A_CENTROID))
+
+
+def choose_nlist(nlist: Any, rows: int) -> int:
+    if rows == 0:
+        raise ValueError("there are no rows to train on")
+    if nlist is None:
+        return default_nlist(rows)
+    nlist = whole_number("nlist", nlist)
+    if nlist > rows:
+        raise ValueError(f"nlist {nlist} is more than the {rows} rows to train on")
+    if nlist > default_nlist(rows) and rows < FEWEST_ROWS_A_CENTROID * nlist:
+        warnings.warn(
+            f"nlist {nlist} leaves {rows / nlist:.3g} of the {rows} training rows for each centroid; at least "
+            f"{FEWEST_ROWS_A_CENTROID} are advised, so lower nlist or give more rows",
+            stacklevel=3,
+        )
+    return int(nlist)
+
+
+def sample_size(rows: int, nlist: int) -> int:
+    return min(rows, SAMPLE_ROWS_A_CENTROID * nlist)
+
+
+def sample_numbers(rows: int, nlist: int, seed: int) -> np.ndarray:
+    """Which rows to train on: drawn across all of them, and ascending."""
+    size = sample_size(rows, nlist)
+    return np.sort(np.random.default_rng([seed, 0]).choice(rows, size, replace=False, shuffle=False))
+
+
+def checked_sample(backend: Backend, rows: Rows, nlist: int, seed: int) -> Array:
+    largest = rows.largest_magnitude(backend)
+    check_scale(largest, rows.name)
+    check_rounding(rows, largest)
+    numbers = sample_numbers(rows.count, nlist, seed)
+    if len(numbers) == rows.count:
+        return rows.convert(backend, slice(None))
+    sample = backend.xp.empty((len(numbers), rows.dim), np.float32)
+    for part in Rows(sample).chunks(backend, 28 * rows.dim):
+        sample[part] = rows.convert(backend, numbers[part])
+    return sample
+
+
+def train_cells(backend: Backend, sample: Array, nlist: int, metric: str, seed: int, progress: bool | None) -> Array:
+    xp, spherical, random = backend.xp, metric == "cosine", np.random.default_rng([seed, 1])
+    sample = unit_rows(backend, sample) if spherical else sample
+    sums_in = FixedPoint.covering(*backend.magnitudes(sample), len(sample))
+    sums, counted = sums_in.zeros(backend, nlist + 1, sample.shape[1]), None
+    centroids = sample[backend.asarray(random.choice(len(sample), nlist, replace=False))]
+    centroids = _with_directions(centroids) if spherical else centroids
+    labels, origins = None, centroids
+
+    with Progress("Training", _ROUNDS, progress) as bar:
+        for number in range(_ROUNDS):
+            table = centroid_table(backend, centroids, "l2")
+            if number in _FULL_ROUNDS or nlist <= 3 * _NEIGHBOURS:
+                keys, labels = backend.nearest(table, sample)
+            else:
+                keys, labels = _nearest_nearby(backend, table, centroids, origins, sample, labels)
+            previous, counted = counted, xp.where(keys <= _outlier_limit(keys), labels, np.int32(nlist))
+            sums_in.add(backend, sums, sample, counted, previous=previous)
+            totals, sizes = sums_in.totals(sums[:nlist])
+            origins = means(backend, totals, sizes, centroids, spherical)
+            centroids = origins
+            if number < _ROUNDS - _SETTLING_ROUNDS:
+                centroids = _even_out(backend, origins, sample, to_host(counted), to_host(keys), random)
+                centroids = _with_directions(unit_rows(backend, centroids)) if spherical else centroids
+            bar.advance()
+    return centroids
+
+
+def _with_directions(centroids: Array) -> Array:
+    """Unit centroids in which any zero vector has become the first axis."""
+    centroids[:, 0] += (centroids == 0).all(axis=1)
+    return centroids
+
+
+def _nearest_nearby(
+    backend: Backend, table: Any, centroids: Array, origins: Array, sample: Array, labels: Array
+) -> tuple[Array, Array]:
+    """Assign each row among the centroids nearest to the mean of its last cell."""
+    members = to_host(nearest_numbers(table, origins, _NEIGHBOURS)).ravel()
+    groups = centroid_groups(backend, centroids, "l2", origins, members, np.full(len(origins), _NEIGHBOURS))
+    keys, numbers = no_results(backend, len(sample), 1)
+    backend.scan(groups, sample, labels.astype(np.int64)[:, None], keys, numbers)
+    return keys[:, 0], numbers[:, 0].astype(np.int32)
+
+
+def _outlier_limit(keys: Array) -> float:
+    some = to_host(keys[:: len(keys) // 4096 + 1])
+    some = np.sort(some[some > 0])
+    return min(_OUTLIER_KEY * float(some[len(some) * 9 // 10]), 1e38) if len(some) else np.inf
+
+
+def _even_out(
+    backend: Backend, centroids: Array, sample: Array, labels: np.ndarray, keys: np.ndarray, random: np.random.Generator
+) -> Array:
+    """Split the largest cells in two with the centroids of the smallest."""
+    nlist = len(centroids)
+    sizes = np.bincount(labels, minlength=nlist + 1)[:nlist]
+    # A random row of each cell that is not on its centroid. A cell of copies has none, and cannot be split.
+    member, off_centre = np.full(nlist + 1, -1), np.flatnonzero(keys > 0)
+    some = random.choice(off_centre, min(len(off_centre), 8 * nlist), replace=False)
+    member[labels[some]] = some
+    splittable = np.where(member[:nlist] >= 0, sizes, 0)
+
+    small, large = np.argsort(sizes, kind="stable"), np.argsort(-splittable, kind="stable")
+    mean = sizes.mean()
+    worth_it = (splittable[large] > _OVERSIZED * np.where(sizes[small] == 0, 1, mean)) & (sizes[small] < _TINY * mean)
+    count = int(np.cumprod(worth_it)[: nlist // 2].sum())
+    small, large, toward = backend.asarray(np.array([small[:count], large[:count], member[large[:count]]]))
+    nudge = (sample[toward] - centroids[large]) * np.float32(0.05)
+    moved = centroids.copy()
+    moved[small], moved[large] = centroids[large] + nudge, centroids[large] - nudge
+    return moved

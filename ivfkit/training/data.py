@@ -1,0 +1,74 @@
+"""Training data as the trainer sees it: shards that answer passes with summaries that merge."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+from ivfkit.arrays import like, to_host
+from ivfkit.backend.base import Array, Backend
+from ivfkit.inputs import Rows, unit_rows
+
+# A pass takes a shard, what the last pass left beside it, and its own arguments. It returns what to
+# leave for the next, and a summary. It changes none of its arguments, so it can be run again.
+Pass = Callable[..., tuple[Any, Any]]
+
+
+class Shard:
+    """Consecutive rows, with their weights, on the device that works on them."""
+
+    def __init__(self, backend: Backend, rows: Rows, weights: np.ndarray | None, spherical: bool) -> None:
+        self.backend, self.rows, self.spherical = backend, rows, spherical
+        self.metric, self.host_weights = "cosine" if spherical else "l2", weights
+        self.weights = None if weights is None else backend.asarray(weights)
+        self._kept: dict[int, Array] | None = {} if 4 * rows.count * rows.dim <= backend.spare_bytes() else None
+
+    @cached_property
+    def has_direction(self) -> np.ndarray:
+        return np.concatenate([to_host(self.backend.norms(rows) > 0) for _, rows in self.chunks()])
+
+    def take(self, which: slice | np.ndarray) -> Array:
+        rows = self.rows.convert(self.backend, which)
+        return unit_rows(self.backend, rows) if self.spherical else rows
+
+    def subset(self, which: np.ndarray, weighted: bool = False) -> "LocalDataset":
+        weights = self.host_weights[which] if weighted and self.host_weights is not None else None
+        rows = Rows(self.rows.convert(self.backend, which))
+        return LocalDataset(Shard(self.backend, rows, weights, self.spherical))
+
+    def chunks(self) -> Iterator[tuple[slice, Array]]:
+        for part in self.rows.chunks(self.backend, 32):
+            if self._kept is None:
+                yield part, self.take(part)
+            else:
+                if part.start not in self._kept:
+                    self._kept[part.start] = self.take(part)
+                yield part, self._kept[part.start]
+
+
+class Dataset(Protocol):
+    backend: Backend  # Where summaries are merged.
+    count: int
+    dim: int
+    spherical: bool
+
+    def run(self, step: Pass, merge: Callable[..., Any], *arguments: Any) -> Any:
+        """The shards' summaries as one. `merge` takes several in row order, as host arrays."""
+
+    def labels(self) -> Any:
+        """Each row's centroid in the latest assignment, living where the input does."""
+
+
+class LocalDataset:
+    def __init__(self, shard: Shard) -> None:
+        self.shard, self.backend, self.spherical = shard, shard.backend, shard.spherical
+        self.count, self.dim = shard.rows.count, shard.rows.dim
+        self._left: Any = None
+
+    def run(self, step: Pass, merge: Callable[..., Any], *arguments: Any) -> Any:
+        self._left, summary = step(self.shard, self._left, *arguments)
+        return summary
+
+    def labels(self) -> Array:
+        return like(self.shard.rows.array, self._left.labels)

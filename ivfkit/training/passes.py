@@ -1,0 +1,142 @@
+"""The passes that run where the rows are, each beside the function that merges its summaries."""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ivfkit import hashing
+from ivfkit.arrays import to_host
+from ivfkit.backend.base import Array
+from ivfkit.backend.packing import centroid_table
+from ivfkit.inputs import check_scale
+from ivfkit.training.data import Dataset, Shard
+from ivfkit.training.sums import FixedPoint, steady_sum
+
+
+class Assignment(NamedTuple):
+    labels: Array
+    keys: Array
+
+
+def _survey(shard: Shard, left: Any) -> tuple[Any, tuple[float, ...]]:
+    """Minima are negated, so that every figure merges by its maximum."""
+    raw_largest, largest, smallest = 0.0, 0.0, math.inf
+    for part in shard.rows.chunks(shard.backend):
+        _, high, low = shard.rows.measure(shard.backend, part)
+        raw_largest = max(raw_largest, high)
+        if shard.spherical:
+            high, low = shard.backend.magnitudes(shard.take(part))
+        largest, smallest = max(largest, high), min(smallest, low)
+    weights = np.ones(1) if shard.host_weights is None else shard.host_weights
+    return left, (raw_largest, largest, -smallest, weights.max(initial=0), -weights[weights > 0].min(initial=np.inf))
+
+
+def _greatest(*summaries: tuple[float, ...]) -> tuple[float, ...]:
+    return tuple(map(max, zip(*summaries, strict=True)))
+
+
+def check_rows(data: Dataset) -> None:
+    data.run(_survey, _greatest)
+
+
+def survey(data: Dataset, summed_rows: int = 0) -> FixedPoint:
+    """Check every row, and choose a format for summing them all, or `summed_rows` of them unweighted."""
+    raw_largest, largest, smallest, heaviest, lightest = data.run(_survey, _greatest)
+    check_scale(raw_largest, "the training data")
+    weights = (1, 1) if summed_rows else (heaviest, -lightest)
+    return FixedPoint.covering(largest, -smallest, summed_rows or data.count, *weights)
+
+
+def _assign(
+    shard: Shard, left: Assignment | None, centroids: Array, sums_in: FixedPoint | None, resume: bool
+) -> tuple[Assignment, tuple[Array, Array, Array]]:
+    backend, xp, count = shard.backend, shard.backend.xp, shard.rows.count
+    table = centroid_table(backend, backend.asarray(centroids), shard.metric)
+    labels, keys = xp.empty(count, np.int32), xp.empty(count, np.float32)
+    previous = left.labels if left is not None and resume else None
+    sums = sums_in.zeros(backend, *centroids.shape) if sums_in else xp.zeros(0, np.int64)
+    for part, rows in shard.chunks():
+        keys[part], labels[part] = backend.nearest(table, rows)
+        if sums_in:
+            weights = None if shard.weights is None else shard.weights[part]
+            sums_in.add(backend, sums, rows, labels[part], weights, None if previous is None else previous[part])
+    moved = xp.full((), count) if previous is None else xp.count_nonzero(labels != previous)
+    return Assignment(labels, keys), (sums, steady_sum(backend, keys, shard.weights), moved)
+
+
+def _added(*summaries: tuple[np.ndarray, ...]) -> tuple[Any, ...]:
+    sums, objectives, moved = zip(*summaries, strict=True)
+    total = math.fsum(parts := np.concatenate(objectives))
+    return sum(sums), np.array([total, math.fsum([*parts, -total])]), sum(moved)
+
+
+def assign(
+    data: Dataset, centroids: Array, sums_in: FixedPoint | None = None, resume: bool = False
+) -> tuple[Array, ...]:
+    """Assign every row. Gives the sums (their change, if resuming), the objective and the rows moved."""
+    sums, objective, moved = data.run(_assign, _added, centroids, sums_in, resume)
+    return sums, objective.sum(), moved
+
+
+def _approach(shard: Shard, left: Assignment | None, centroids: Array, resume: bool) -> tuple[Assignment, tuple[()]]:
+    fresh = _assign(shard, None, centroids, None, False)[0]
+    if left is not None and resume:
+        shard.backend.xp.minimum(fresh.keys, left.keys, out=fresh.keys)
+    return fresh, ()
+
+
+def approach(data: Dataset, centroids: Array, resume: bool) -> None:
+    """Lower each row's key by these further centroids."""
+    data.run(_approach, _greatest, centroids, resume)
+
+
+class Drawn(NamedTuple):
+    rows: Array
+    weights: np.ndarray
+    keys: np.ndarray
+    priorities: np.ndarray
+
+
+def _draw(shard: Shard, left: Assignment | None, count: int, seed: int | None, by_key: bool) -> tuple[Any, Drawn]:
+    ones = np.broadcast_to(np.float32(1), shard.rows.count)
+    weights = ones if shard.host_weights is None else shard.host_weights
+    keys = to_host(left.keys) if left is not None and by_key else ones
+    chosen, priorities = np.zeros(0, np.int64), np.zeros(0)
+    for part in shard.rows.chunks(shard.backend, 128):
+        numbers = np.arange(part.start, part.stop)
+        if seed is None:
+            fresh = np.where(weights[part] > 0, keys[part], 0)
+        else:
+            fresh = keys[part] / (1 - hashing.uniform(numbers + shard.rows.first_row, seed)) * weights[part]
+        if shard.spherical:  # A zero row cannot be a centroid.
+            fresh *= shard.has_direction[part]
+        chosen, priorities = np.concatenate([chosen, numbers]), np.concatenate([priorities, fresh])
+        best = _highest(priorities, count)
+        chosen, priorities = chosen[best], priorities[best]
+    return left, Drawn(shard.take(chosen), weights[chosen], keys[chosen], priorities)
+
+
+def _highest(priorities: np.ndarray, count: int) -> np.ndarray:
+    """In their own order, the `count` highest positive entries; the earliest among equals."""
+    cut = np.partition(priorities, -count)[-count] if count < len(priorities) else 0
+    above = priorities > cut
+    if cut > 0:
+        above[np.flatnonzero(priorities == cut)[: count - np.count_nonzero(above)]] = True
+    return np.flatnonzero(above)
+
+
+def _best_of(count: int, *summaries: Drawn) -> tuple[np.ndarray, ...]:
+    fields = [np.concatenate(field) for field in zip(*summaries, strict=True)]
+    best = _highest(fields[-1], count)
+    return tuple(field[best] for field in fields)
+
+
+def draw(data: Dataset, count: int, random: np.random.Generator | None, by_key: bool) -> Drawn:
+    """Up to `count` rows without replacement, by priority sampling on weight (times key, if `by_key`).
+
+    With no generator, the rows of highest key.
+    """
+    seed = None if random is None else int(random.integers(2**62))
+    return Drawn(*data.run(_draw, partial(_best_of, count), count, seed, by_key))
