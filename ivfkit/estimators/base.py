@@ -1,0 +1,187 @@
+"""What KMeans and MiniBatchKMeans share: their input, their seeds, and all that a fitted model does."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted
+
+from ivfkit import backend as backends
+from ivfkit.arguments import one_of, real_number, whole_number
+from ivfkit.arrays import as_array, is_dask_array, like, to_host
+from ivfkit.backend.base import Array, Backend
+from ivfkit.backend.packing import centroid_table
+from ivfkit.estimators.validation import checked_matrix, checked_weights, choose_offset, result_dtype
+from ivfkit.inputs import Rows, unit_rows
+from ivfkit.training import passes, seeding
+from ivfkit.training.data import Dataset, LocalDataset, Shard
+
+
+@dataclass(frozen=True)
+class Model:
+    """Fitted centres, in a form that can travel to where the rows are."""
+
+    centroids: np.ndarray  # float32, with the offset taken off
+    offset: np.ndarray | None
+    metric: str
+    device: str
+
+    def apply(self, matrix: Any, distances: bool, first_row: int = 0) -> Array:
+        """Each row's label, or its distances to every centre."""
+        backend, rows = backends.select(self.device), Rows(matrix, "X")
+        rows.offset, rows.first_row = self.offset, first_row
+        xp = np if isinstance(rows.array, np.ndarray) else backend.xp
+        with backend.activate():
+            shape = (rows.count, len(self.centroids))
+            result = xp.empty(shape, result_dtype(rows.array)) if distances else xp.empty(rows.count, np.int32)
+            table = centroid_table(backend, backend.asarray(self.centroids), self.metric)
+            for part in rows.chunks(backend, 8 * shape[1] if distances else 32):
+                chunk = rows.read(backend, part)
+                chunk = unit_rows(backend, chunk) if self.metric == "cosine" else chunk
+                if distances:
+                    keys = backend.distances(table, chunk)
+                    found = keys * np.float32(0.5) if self.metric == "cosine" else backend.xp.sqrt(keys)
+                else:
+                    found = backend.nearest(table, chunk)[1]
+                result[part] = like(result, found)
+            return like(rows.array, result)
+
+
+class CentroidEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
+    cluster_centers_: Array
+    _offset: np.ndarray | None
+
+    @property
+    def centroids(self) -> Array:
+        """`cluster_centers_`, under the name that `IVFIndex` uses."""
+        check_is_fitted(self)
+        return self.cluster_centers_
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.cluster_centers_)
+
+    @property
+    def _key_unit(self) -> float:
+        """Inertia is in squared distance for l2, and in 1 - cos for cosine."""
+        return 0.5 if self.metric == "cosine" else 1.0
+
+    def predict(self, X: Any) -> Array:
+        """The number of each row's nearest centre."""
+        return self._apply(X, distances=False)
+
+    def transform(self, X: Any) -> Array:
+        """Each row's distance to every centre: Euclidean, or 1 - cos."""
+        return self._apply(X, distances=True)
+
+    def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Array:
+        return self.fit(X, sample_weight=sample_weight).labels_
+
+    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Array:
+        return self.fit(X, sample_weight=sample_weight).transform(X)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """The negated inertia of X."""
+        check_is_fitted(self)
+        backend = self._backend_for(X)
+        with backend.activate():
+            data = self._dataset(backend, X, sample_weight, first=False)[0]
+            passes.check_rows(data)
+            return -self._key_unit * float(passes.assign(data, backend.asarray(self._model().centroids))[1])
+
+    def _apply(self, X: Any, distances: bool) -> Array:
+        check_is_fitted(self)
+        matrix = checked_matrix(self, X, reset=False)
+        if is_dask_array(matrix):
+            from ivfkit.distributed.clustering import apply_lazily
+
+            return apply_lazily(self._model(), matrix, distances)
+        return self._model().apply(matrix.array, distances)
+
+    def _model(self) -> Model:
+        # From the public attribute each time, because users do assign to it.
+        centres = Rows(self.cluster_centers_, "cluster_centers_", getattr(self, "n_features_in_", None))
+        centres.offset = offset = getattr(self, "_offset", None)
+        return Model(centres.read(backends.select("cpu"), slice(0, centres.count)), offset, self.metric, self.device)
+
+    def _backend_for(self, X: Any) -> Backend:
+        return backends.select("cpu" if is_dask_array(X) else self.device)
+
+    def _check_parameters(self) -> None:
+        whole_number("n_clusters", self.n_clusters)
+        whole_number("max_iter", self.max_iter)
+        one_of("metric", self.metric, ("l2", "cosine"))
+        if real_number("tol", self.tol) < 0:
+            raise ValueError(f"tol must not be negative, not {self.tol}")
+        if isinstance(self.init, str):
+            one_of("init", self.init, ("k-means++", "random"))
+        if self.n_init != "auto":
+            whole_number("n_init", self.n_init)
+
+    def _dataset(self, backend: Backend, X: Any, sample_weight: Any, first: bool) -> tuple[Dataset, Any]:
+        """The data, and the array behind it. A first fit also fixes the width and the offset."""
+        rows = checked_matrix(self, X, reset=first)
+        spherical = self.metric == "cosine"
+        if is_dask_array(rows):
+            from ivfkit.distributed.blocks import row_blocks
+
+            matrix = row_blocks(rows)
+        else:
+            matrix = rows.array
+        if first:
+            if matrix.shape[0] < self.n_clusters:
+                raise ValueError(f"n_samples={matrix.shape[0]} should be >= n_clusters={self.n_clusters}")
+            self._offset = None if spherical else choose_offset(matrix)
+        weights, offset = checked_weights(sample_weight, matrix.shape[0]), getattr(self, "_offset", None)
+        if is_dask_array(matrix):
+            from ivfkit.distributed.clustering import DaskDataset
+
+            return DaskDataset(backend, matrix, weights, offset, spherical, self.device), matrix
+        rows.offset = offset
+        return LocalDataset(Shard(backend, rows, weights, spherical)), matrix
+
+    def _runs(self, when_random: int) -> int:
+        if not isinstance(self.init, str) and not callable(self.init):
+            return 1
+        if self.n_init == "auto":
+            return 1 if self.init == "k-means++" else when_random
+        return int(self.n_init)
+
+    def _seeds(self, data: Dataset, matrix: Any, random: np.random.Generator) -> Array:
+        backend, init = data.backend, self.init
+        if isinstance(init, str):
+            if init == "random":
+                return seeding.random_rows(data, self.n_clusters, random)
+            return seeding.kmeans_plus_plus(data, self.n_clusters, random, self.progress)
+        if callable(init):
+            init = init(matrix, self.n_clusters, random_state=check_random_state(int(random.integers(2**32))))
+        given = Rows(init, "init")
+        if given.array.shape != (self.n_clusters, data.dim):
+            raise ValueError(f"init must have shape {(self.n_clusters, data.dim)}, not {given.array.shape}")
+        given.offset = self._offset
+        centroids = given.read(backend, slice(0, given.count)).copy()
+        if data.spherical and not backend.norms(centroids).all():
+            raise ValueError("init holds a zero centre, which has no direction for the cosine metric")
+        return unit_rows(backend, centroids) if data.spherical else centroids
+
+    def _publish(self, centroids: Array, matrix: Any) -> None:
+        centres = to_host(centroids)
+        centres = centres.astype(result_dtype(matrix)) if self._offset is None else centres + self._offset
+        self.cluster_centers_ = centres if is_dask_array(matrix) else like(matrix, centres)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """On the host, so that a model fitted on a GPU loads without one."""
+        state = dict(super().__getstate__())
+        for name in state.keys() & {"cluster_centers_", "labels_"}:
+            state[name] = to_host(as_array(state[name]))
+        return state
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "cluster_centers_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags

@@ -1,0 +1,61 @@
+"""Lloyd's k-means as a scikit-learn estimator."""
+
+import warnings
+from typing import Any, Self
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+
+from ivfkit.arguments import one_of
+from ivfkit.estimators.base import CentroidEstimator
+from ivfkit.estimators.validation import seed_from
+from ivfkit.storage.undo import Undo
+from ivfkit.training import passes
+from ivfkit.training.lloyd import lloyd
+
+
+class KMeans(CentroidEstimator):
+    """A drop-in for `sklearn.cluster.KMeans` that also takes memory maps, CuPy and Dask arrays.
+
+    Args:
+        metric: "l2", or "cosine" for spherical k-means.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        progress: Whether to show progress bars. By default, on long fits at a terminal.
+        copy_x, algorithm: Accepted without effect: X is never changed, and "elkan" gives Lloyd's result.
+
+    Attributes:
+        objectives_: The inertia at the start of each round. The rest are scikit-learn's.
+    """
+
+    def __init__(
+        self, n_clusters: int = 8, *, init: Any = "k-means++", n_init: int | str = "auto", max_iter: int = 300,
+        tol: float = 1e-4, metric: str = "l2", random_state: Any = None, verbose: int = 0, device: str = "auto",
+        copy_x: bool = True, algorithm: str = "lloyd", progress: bool | None = None,
+    ) -> None:  # fmt: skip
+        self.n_clusters, self.init, self.n_init, self.max_iter, self.tol = n_clusters, init, n_init, max_iter, tol
+        self.metric, self.random_state, self.verbose, self.device = metric, random_state, verbose, device
+        self.copy_x, self.algorithm, self.progress = copy_x, algorithm, progress
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        self._check_parameters()
+        one_of("algorithm", self.algorithm, ("lloyd", "elkan"))
+        backend, random = self._backend_for(X), np.random.default_rng(seed_from(self.random_state))
+        with backend.activate(), Undo() as undo:
+            undo.keep_attributes(self)
+            data, matrix = self._dataset(backend, X, sample_weight, first=True)
+            sums_in, best = passes.survey(data), None
+            for _ in range(self._runs(when_random=10)):
+                run = lloyd(data, self._seeds(data, matrix, random), sums_in, self.max_iter, self.tol, self.progress)
+                if self.verbose:
+                    for number, objective in enumerate(run.objectives):
+                        print(f"Iteration {number}, inertia {objective * self._key_unit}.")
+                if best is None or run.inertia < best.inertia:
+                    best, self.labels_ = run, data.labels()
+            assert best is not None
+            self._publish(best.centroids, matrix)
+            self.inertia_, self.n_iter_ = best.inertia * self._key_unit, len(best.objectives)
+            self.objectives_ = np.array(best.objectives) * self._key_unit
+        if best.found < self.n_clusters:
+            message = f"only {best.found} distinct clusters were found, of n_clusters={self.n_clusters}"
+            warnings.warn(f"{message}; X may have too few distinct rows", ConvergenceWarning, stacklevel=2)
+        return self

@@ -1,0 +1,117 @@
+"""Mini-batch k-means as a scikit-learn estimator."""
+
+import copy
+from typing import Any, Self
+
+import numpy as np
+
+from ivfkit.arguments import real_number, whole_number
+from ivfkit.arrays import is_dask_array, to_host
+from ivfkit.backend.base import Array, Backend
+from ivfkit.estimators.base import CentroidEstimator
+from ivfkit.estimators.validation import seed_from
+from ivfkit.storage.undo import Undo
+from ivfkit.training import minibatch, passes
+from ivfkit.training.data import LocalDataset
+from ivfkit.training.lloyd import mean_variance
+from ivfkit.training.minibatch import Schedule, Stream
+
+_SEED_ROWS_A_CLUSTER = 12
+
+
+class MiniBatchKMeans(CentroidEstimator):
+    """A drop-in for `sklearn.cluster.MiniBatchKMeans`. `metric`, `device` and `progress` are as for `KMeans`.
+
+    Attributes:
+        objectives_: For each step of `fit`, the batch's mean inertia. The rest are scikit-learn's.
+    """
+
+    def __init__(
+        self, n_clusters: int = 8, *, init: Any = "k-means++", max_iter: int = 100, batch_size: int = 1024,
+        verbose: int = 0, compute_labels: bool = True, random_state: Any = None, tol: float = 0.0,
+        max_no_improvement: int | None = 10, init_size: int | None = None, n_init: int | str = "auto",
+        reassignment_ratio: float = 0.01, metric: str = "l2", device: str = "auto", progress: bool | None = None,
+    ) -> None:  # fmt: skip
+        self.n_clusters, self.init, self.max_iter, self.batch_size = n_clusters, init, max_iter, batch_size
+        self.verbose, self.compute_labels, self.random_state, self.tol = verbose, compute_labels, random_state, tol
+        self.max_no_improvement, self.init_size, self.n_init = max_no_improvement, init_size, n_init
+        self.reassignment_ratio, self.metric, self.device, self.progress = reassignment_ratio, metric, device, progress
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        backend, random = self._checked_backend(X), np.random.default_rng(seed_from(self.random_state))
+        with backend.activate(), Undo() as undo:
+            undo.keep_attributes(self)
+            data, matrix = self._dataset(backend, X, sample_weight, first=True)
+            assert isinstance(data, LocalDataset)
+            size = min(self.batch_size, data.count)
+            sums_in = passes.survey(data, size)
+            seeds = self._best_seeds(data, matrix, random)
+            least_shift = self.tol * self._variance(data, seeds) if self.tol else 0.0
+            steps = self.max_iter * data.count // size
+            schedule = Schedule(size, steps, self.max_no_improvement, least_shift, self.reassignment_ratio)
+            stream, objectives = minibatch.fit(data.shard, seeds, sums_in, schedule, random, self.progress)
+            self.objectives_ = np.array(objectives) * self._key_unit
+            self.n_steps_, self.n_iter_ = len(objectives), -(-len(objectives) * size // data.count)
+            if self.verbose:
+                for number, objective in enumerate(self.objectives_, 1):
+                    print(f"Minibatch step {number}/{steps}: mean batch inertia: {objective}")
+            total_weight = data.count if data.shard.host_weights is None else data.shard.host_weights.sum()
+            self._finish(stream, data, matrix, random, objectives[-1] * total_weight)
+        return self
+
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Take one step, with all of X as the batch."""
+        backend, first = self._checked_backend(X), not hasattr(self, "_stream")
+        with backend.activate(), Undo() as undo:
+            undo.keep_attributes(self)
+            data, matrix = self._dataset(backend, X, sample_weight, first)
+            assert isinstance(data, LocalDataset)
+            sums_in = passes.survey(data)
+            if first:
+                random, self.n_steps_ = np.random.default_rng(seed_from(self.random_state)), 0
+                stream = Stream.starting_at(backend, self._best_seeds(data, matrix, random))
+            else:
+                random, stream = copy.deepcopy(self._random), self._stream.moved_by(backend.asarray)
+                stream = stream.redirected(backend, backend.asarray(self._model().centroids))
+            stream, objective = minibatch.step(stream, data, sums_in, self.reassignment_ratio, random)
+            self.n_steps_ += 1
+            self._finish(stream, data, matrix, random, objective)
+        return self
+
+    def _checked_backend(self, X: Any) -> Backend:
+        self._check_parameters()
+        whole_number("batch_size", self.batch_size)
+        for name, least in (("max_no_improvement", 0), ("init_size", 1)):
+            if getattr(self, name) is not None:
+                whole_number(name, getattr(self, name), least)
+        if real_number("reassignment_ratio", self.reassignment_ratio) < 0:
+            raise ValueError(f"reassignment_ratio must not be negative, not {self.reassignment_ratio}")
+        if is_dask_array(X):
+            raise TypeError("MiniBatchKMeans takes no Dask array; use KMeans, or give its blocks to partial_fit")
+        return self._backend_for(X)
+
+    def _best_seeds(self, data: LocalDataset, matrix: Any, random: np.random.Generator) -> Array:
+        size = max(self.init_size or max(3 * self.batch_size, _SEED_ROWS_A_CLUSTER * self.n_clusters), self.n_clusters)
+        weights = data.shard.host_weights
+        if size < data.count:
+            pool = np.arange(data.count) if weights is None else np.flatnonzero(weights)
+            data = data.shard.subset(np.sort(random.choice(pool, min(size, len(pool)), replace=False)), weighted=True)
+        trials = [self._seeds(data, matrix, random) for _ in range(self._runs(when_random=3))]
+        return trials[0] if len(trials) == 1 else min(trials, key=lambda seeds: float(passes.assign(data, seeds)[1]))
+
+    def _variance(self, data: LocalDataset, seeds: Array) -> float:
+        sums_in, anchor = passes.survey(data), seeds[:1]
+        sums, objective, _ = passes.assign(data, anchor, sums_in)
+        return float(mean_variance(anchor, *sums_in.totals(sums), objective))
+
+    def _finish(
+        self, stream: Stream, data: LocalDataset, matrix: Any, random: np.random.Generator, estimate: float
+    ) -> None:
+        self._stream: Stream = stream.moved_by(to_host)
+        self._random: np.random.Generator = random
+        self._publish(stream.centroids, matrix)
+        vars(self).pop("labels_", None)
+        if self.compute_labels:
+            estimate = float(passes.assign(data, stream.centroids)[1])
+            self.labels_ = data.labels()
+        self.inertia_ = estimate * self._key_unit

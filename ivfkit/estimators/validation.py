@@ -1,0 +1,64 @@
+"""Estimators' input, by scikit-learn's conventions."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.utils import check_array, check_random_state
+from sklearn.utils.validation import validate_data
+
+from ivfkit.arrays import as_array, is_dask_array, to_host
+from ivfkit.inputs import Rows
+
+_OFFSET_SAMPLE = 255
+_FAR_FROM_ORIGIN = 128  # Times a column's typical spread.
+
+
+def checked_matrix(estimator: Any, X: Any, reset: bool) -> Any:
+    """X as a Dask array or as `Rows`, with its width and column names recorded or compared."""
+    matrix = X if is_dask_array(X) else as_array(X)
+    if isinstance(matrix, np.ndarray) and (matrix.ndim != 2 or not matrix.size or matrix.dtype.kind in "cUS"):
+        check_array(matrix, ensure_all_finite=False, estimator=estimator)  # Raises, in the words its users know.
+    rows = matrix if is_dask_array(X) else Rows(matrix, "X")
+    validate_data(estimator, X if hasattr(X, "columns") else matrix, reset=reset, skip_check_array=True)
+    return rows
+
+
+def checked_weights(sample_weight: Any, count: int) -> np.ndarray | None:
+    if sample_weight is None:
+        return None
+    weights = np.asarray(to_host(as_array(sample_weight)), np.float64)
+    weights = np.full(count, weights) if weights.ndim == 0 else np.ascontiguousarray(weights)
+    if weights.shape != (count,):
+        raise ValueError(f"sample_weight must have shape ({count},), not {weights.shape}")
+    bad = ~((weights == 0) | ((weights >= 1e-100) & (weights <= 1e100)))
+    if bad.any():
+        raise ValueError(
+            f"sample_weight must be 0 or from 1e-100 to 1e100, but is {weights[bad][0]} in row {bad.argmax()}"
+        )
+    if not weights.any():
+        raise ValueError("sample_weight must hold at least one non-zero weight, but all are zero")
+    return weights
+
+
+def choose_offset(matrix: Any) -> np.ndarray | None:
+    """For wide input, a float64 origin in each column that lies too far out for float32."""
+    if np.can_cast(matrix.dtype, np.float32):
+        return None
+    sample = matrix[:: -(-matrix.shape[0] // _OFFSET_SAMPLE)]
+    sample = np.sort(to_host(sample.compute() if is_dask_array(sample) else sample).astype(np.float64), axis=0)
+    low, middle, high = (sample[len(sample) * quarter // 4] for quarter in (1, 2, 3))
+    with np.errstate(invalid="ignore", over="ignore"):
+        far = (np.abs(middle) > _FAR_FROM_ORIGIN * (high - low)) & (np.abs(middle) <= 1e16)
+    return np.where(far, middle, 0.0) if far.any() else None
+
+
+def result_dtype(matrix: Any) -> type:
+    return np.float32 if matrix.dtype == np.float32 else np.float64
+
+
+def seed_from(random_state: Any) -> int:
+    if isinstance(random_state, np.random.Generator):
+        return int(random_state.integers(2**31 - 1))
+    if type(random_state) is int and random_state >= 0:
+        return random_state
+    return int(check_random_state(random_state).randint(2**31 - 1))

@@ -1,0 +1,132 @@
+"""The index file: a safetensors container that ends in a checksum of all that precedes it.
+
+The safetensors package can neither stream a tensor out nor checksum one on the way in, and an
+index must not be held twice, so the container's few lines are written here.
+"""
+
+import contextlib
+import json
+import math
+import os
+import zlib
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from ivfkit.backend.base import Backend
+from ivfkit.files import snapshot
+from ivfkit.files.atomic import replacing
+from ivfkit.files.snapshot import Snapshot
+from ivfkit.inputs import spans
+from ivfkit.state import IndexState
+
+FORMAT_VERSION = 1
+_LONGEST_HEADER = 1 << 20
+_CHUNK_BYTES = 1 << 20  # Small enough to stay in cache from the read to the checksum to the copy.
+_DTYPES = {"I64": "<i8", "F32": "<f4", "I32": "<i4", "U8": "|u1"}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+
+Path = str | os.PathLike[str]
+
+
+class NewerFormatError(ValueError):
+    pass
+
+
+def _layout(shapes: dict[str, tuple[str, list[int]]]) -> tuple[dict[str, Any], int]:
+    entries, end = {}, 0
+    for name, (code, shape) in shapes.items():
+        start, end = end, end + math.prod(shape) * np.dtype(_DTYPES[code]).itemsize
+        entries[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
+    return entries, end
+
+
+def write(state: IndexState, path: Path) -> None:
+    write_snapshot(snapshot.take(state), path)
+
+
+def write_snapshot(taken: Snapshot, path: Path) -> None:
+    tensors = dict(sorted(taken.tensors.items(), key=lambda item: -item[1].itemsize))
+    # Eight-byte values first, and text padded with spaces, so that every tensor is aligned.
+    if "names" in tensors:
+        tensors["names"] = np.append(tensors["names"], np.full(-len(tensors["names"]) % 4, ord(" "), np.uint8))
+    shapes = {name: (_CODES[tensor.dtype.str], list(tensor.shape)) for name, tensor in tensors.items()}
+    shapes |= {"rows": ("F32", [len(tensors["ids"]), tensors["centroids"].shape[1]]), "checksum": ("U8", [4])}
+    metadata = {"format": "ivfkit", "version": str(FORMAT_VERSION), "index": json.dumps(taken.header)}
+    header = json.dumps({"__metadata__": metadata, **_layout(shapes)[0]}).encode()
+    header += b" " * (-len(header) % 8)
+
+    with replacing(path) as file:
+        checksum = 0
+        for piece in chain([len(header).to_bytes(8, "little"), header], tensors.values(), taken.rows):
+            checksum = zlib.crc32(piece, checksum)
+            file.write(piece)
+        file.write(checksum.to_bytes(4, "little"))
+
+
+class _Reader:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._checksum = file, 0
+
+    def fill(self, array: np.ndarray) -> np.ndarray:
+        if self._file.readinto(array) != array.nbytes:  # type: ignore[attr-defined]
+            raise ValueError("it is cut short")
+        self._checksum = zlib.crc32(array.data, self._checksum)
+        return array
+
+    def rows_then_checksum(self, count: int, dim: int) -> Iterator[np.ndarray]:
+        buffer = np.empty((min(count, _CHUNK_BYTES // (4 * dim) + 1), dim), np.float32)
+        for part in spans(count, len(buffer)):
+            yield self.fill(buffer[: part.stop - part.start])
+        if self._file.read() != self._checksum.to_bytes(4, "little"):
+            raise ValueError("its checksum does not match")
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[Snapshot]:
+    """The checksum is tested when the last rows have been taken."""
+    with open(path, "rb") as file:
+        try:
+            yield _parse(file)
+        except NewerFormatError as error:
+            raise ValueError(f"{path} {error}") from None
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+            cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
+            raise ValueError(f"{path} is damaged, or not an ivfkit index: {cause}") from error
+
+
+def _parse(file: BinaryIO) -> Snapshot:
+    reader, size = _Reader(file), os.fstat(file.fileno()).st_size
+    length = int(reader.fill(np.empty(1, "<u8"))[0])
+    if length > min(size - 8, _LONGEST_HEADER):
+        raise ValueError(f"it claims a header of {length:,} bytes, in a file of {size:,}")
+    entries = json.loads(reader.fill(np.empty(length, np.uint8)).tobytes())
+    metadata = entries.pop("__metadata__")
+    if metadata["format"] != "ivfkit":
+        raise ValueError(f"its format is {metadata['format']!r}")
+    if int(metadata["version"]) > FORMAT_VERSION:
+        raise NewerFormatError(f"has format version {metadata['version']}, above {FORMAT_VERSION}; upgrade ivfkit")
+
+    if any(type(side) is not int or side < 0 for entry in entries.values() for side in entry["shape"]):
+        raise ValueError("a shape is not made of counts")
+    expected, end = _layout({name: (entry["dtype"], entry["shape"]) for name, entry in entries.items()})
+    if 8 + length + end != size:
+        raise ValueError(f"its header describes {8 + length + end:,} bytes, but it has {size:,}")
+    if entries != expected or list(entries)[-2:] != ["rows", "checksum"]:
+        raise ValueError("its tensors are out of place")
+    count, dim = entries["rows"]["shape"]
+    if (
+        entries["ids"]["shape"] != [count]
+        or entries["centroids"]["shape"][1:] != [dim]
+        or entries["rows"]["dtype"] != "F32"
+    ):
+        raise ValueError("its rows do not match its ids and centroids")
+    tensors = {name: reader.fill(np.empty(e["shape"], _DTYPES[e["dtype"]])) for name, e in list(entries.items())[:-2]}
+    return Snapshot(json.loads(metadata["index"]), tensors, reader.rows_then_checksum(count, dim))
+
+
+def read(path: Path, backend: Backend) -> IndexState:
+    with reading(path) as stored:
+        return snapshot.restore(stored, backend)

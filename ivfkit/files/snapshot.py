@@ -1,0 +1,140 @@
+"""An index as plain values and host arrays: the common ground of saving, pickling and `to`.
+
+docs/format.md lists the fields.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ivfkit.arguments import METRICS, one_of, real_number, whole_number
+from ivfkit.arrays import to_host
+from ivfkit.backend.base import Backend
+from ivfkit.ids import IdBook, check_new
+from ivfkit.inputs import Rows
+from ivfkit.partition import Partition
+from ivfkit.search.calibration import Calibration, ChangeLog, Measured, Panels
+from ivfkit.search.panel import Panel
+from ivfkit.state import IndexState
+from ivfkit.storage.base import Fit, Storage
+from ivfkit.storage.local import LocalStorage
+
+Tensors = dict[str, np.ndarray]
+
+
+class Snapshot(NamedTuple):
+    header: dict[str, Any]
+    tensors: Tensors
+    rows: Iterable[np.ndarray]  # In chunks, in the order of `tensors["ids"]`.
+
+
+def take(state: IndexState) -> Snapshot:
+    """The rows are read lazily, so the index must stay unchanged until they have been."""
+    assert isinstance(state.storage, LocalStorage)
+    ids, cells, chunks = state.storage.contents()
+    header, tensors = describe(state)
+    tensors |= {"ids": ids, "cells": cells}
+    if state.book.names is not None:
+        text = json.dumps(state.book.ids_of(ids).tolist(), ensure_ascii=False)
+        tensors["names"] = np.frombuffer(text.encode("utf-8", "surrogatepass"), np.uint8)
+    return Snapshot(header, tensors, map(to_host, chunks))
+
+
+def describe(state: IndexState) -> tuple[dict[str, Any], Tensors]:
+    """Everything but the rows and their ids."""
+    partition, calibration = state.storage.partition, state.calibration
+    current = {kind: known for kind, known in dict(state.panels).items() if known.version == calibration.log.version}
+    header = {
+        "metric": partition.metric,
+        "seed": calibration.seed,
+        "next_id": state.book.next_number,
+        "changes": calibration.log.version,
+        "tuned_at": calibration.tuned_at,
+        "training_rows": state.training_rows,
+        "baseline": [state.baseline.distance_sum, state.baseline.square_sum],
+        "panels": [[*kind, known.rate] for kind, known in current.items()],
+    }
+    tensors = {"centroids": partition.host_centroids, "baseline_sizes": state.baseline.sizes}
+    if calibration.user_queries is not None:
+        tensors["user_queries"] = calibration.user_queries
+    for number, known in enumerate(current.values()):
+        tensors |= {f"panel{number}.{name}": values for name, values in known.panel._asdict().items()}
+    return header, tensors
+
+
+def _tensor(tensors: Tensors, name: str, dtype: type, *shape: int | None) -> np.ndarray:
+    found = tensors[name]
+    fits = found.ndim == len(shape) and all(want in (None, have) for want, have in zip(shape, found.shape, strict=True))
+    if found.dtype != dtype or not fits:
+        raise ValueError(f"{name} is {found.dtype} of shape {found.shape}, which does not fit the rest")
+    return found.copy()
+
+
+def _checked_rows(chunks: Iterable[np.ndarray], backend: Backend, dim: int, count: int) -> Iterator[Any]:
+    done = 0
+    for chunk in chunks:
+        rows = Rows(chunk, "the stored rows", dim)
+        rows.first_row, done = done, done + rows.count
+        if done <= count:
+            yield rows.read(backend, slice(0, rows.count))
+    if done != count:
+        raise ValueError(f"there are {done:,} rows for {count:,} ids")
+
+
+def partition_of(header: dict[str, Any], tensors: Tensors, backend: Backend) -> Partition:
+    centroids = Rows(_tensor(tensors, "centroids", np.float32, None, None), "centroids")
+    whole_number("nlist", centroids.count)
+    return Partition(
+        backend, centroids.read(backend, slice(0, centroids.count)), one_of("metric", header["metric"], METRICS)
+    )
+
+
+def restore(snapshot: Snapshot, backend: Backend) -> IndexState:
+    """Checks every size and number that a kernel will index by."""
+    header, tensors, chunks = snapshot
+    partition = partition_of(header, tensors, backend)
+    ids = _tensor(tensors, "ids", np.int64, None)
+    cells = _tensor(tensors, "cells", np.int32, len(ids))
+    check_new(ids, len(ids))
+    if len(ids) and not (cells.min() >= 0 and cells.max() < partition.nlist and int(ids.max()) < header["next_id"]):
+        raise ValueError("a cell number or an id is out of range")
+    names = None
+    if "names" in tensors:
+        texts = json.loads(_tensor(tensors, "names", np.uint8, None).tobytes().decode("utf-8", "surrogatepass"))
+        if set(map(type, texts)) - {str} or len(set(texts)) != len(ids):
+            raise ValueError("the string ids do not match the rows")
+        names = dict(zip(ids.tolist(), texts, strict=True))
+    storage = LocalStorage.restore(partition, ids, cells, _checked_rows(chunks, backend, partition.dim, len(ids)))
+    return state_around(storage, names, header, tensors)
+
+
+def state_around(
+    storage: Storage, names: dict[int, str] | None, header: dict[str, Any], tensors: Tensors
+) -> IndexState:
+    """The inverse of `describe`."""
+    partition = storage.partition
+    seed, next_id, changes, tuned_at = (
+        whole_number(key, header[key], 0) for key in ("seed", "next_id", "changes", "tuned_at")
+    )
+    queries = _tensor(tensors, "user_queries", np.float32, None, partition.dim) if "user_queries" in tensors else None
+    if queries is not None:
+        Rows(queries, "the tuning queries").largest_magnitude(partition.backend)
+    panels: Panels = {}
+    for number, (depth, from_user, rate) in enumerate(header["panels"]):
+        ids = _tensor(tensors, f"panel{number}.ids", np.int64, len(tensors["user_queries"]) if from_user else None)
+        panel = Panel(
+            ids,
+            _tensor(tensors, f"panel{number}.neighbours", np.int64, len(ids), whole_number("depth", depth)),
+            _tensor(tensors, f"panel{number}.ranks", np.int32, len(ids), depth),
+            _tensor(tensors, f"panel{number}.reach", np.float32, len(ids)),
+        )
+        if panel.ranks.max(initial=0) >= partition.nlist or not (from_user or (storage.cells_of(ids) >= 0).all()):
+            raise ValueError("the calibration does not match the rows")
+        panels[depth, bool(from_user)] = Measured(panel, changes, real_number("rate", rate))
+    sums = (real_number("baseline", value) for value in header["baseline"])
+    baseline = Fit(_tensor(tensors, "baseline_sizes", np.int64, partition.nlist), *sums)
+    trained = None if header["training_rows"] is None else whole_number("training_rows", header["training_rows"])
+    calibration = Calibration(seed, ChangeLog(changes), queries, tuned_at)
+    return IndexState(storage, IdBook(next_id, names), calibration, baseline, trained, panels)
