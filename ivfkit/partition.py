@@ -7,7 +7,7 @@ import numpy as np
 
 from ivfkit.arrays import to_host
 from ivfkit.backend.base import Array, Backend
-from ivfkit.backend.packing import centroid_table
+from ivfkit.backend.packing import Centroids
 from ivfkit.inputs import Rows, check_scale, unit_rows
 from ivfkit.precision import check_rounding
 
@@ -21,8 +21,8 @@ class Partition:
     def __init__(self, backend: Backend, centroids: Array, metric: str) -> None:
         self.backend, self.centroids, self.metric = backend, centroids, metric
         self.nlist, self.dim = centroids.shape
-        self.probing = centroid_table(backend, centroids, metric)
-        self.filing = centroid_table(backend, centroids, "l2") if metric == "ip" else self.probing
+        self.probing = Centroids(backend, centroids, metric)
+        self.filing = Centroids(backend, centroids, "l2") if metric == "ip" else self.probing
 
     @classmethod
     def from_user(cls, backend: Backend, centroids: Any, metric: str) -> "Partition":

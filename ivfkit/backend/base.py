@@ -10,9 +10,8 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
-import numpy as np
-
 if TYPE_CHECKING:
+    from ivfkit.backend.packing import Centroids
     from ivfkit.backend.table import Table
 
 Array: TypeAlias = Any  # numpy.ndarray or cupy.ndarray
@@ -52,11 +51,14 @@ class Backend(Protocol):
     def encode(self, table: Table, slots: Array, cells: Array, positions: Array) -> Array:
         """Code stored rows into `positions` of `cells`; return their squared residuals."""
 
-    def distances(self, table: Table, queries: Array) -> Array:
-        """The key of every query against every row of a table of centroids."""
+    def distances(self, centroids: Centroids, queries: Array) -> Array:
+        """The key of every query against every centroid."""
 
-    def nearest(self, table: Table, rows: Array) -> tuple[Array, Array]:
-        """For a table of centroids, each row's least key and its int32 centroid number."""
+    def nearest(self, centroids: Centroids, rows: Array) -> tuple[Array, Array]:
+        """Each row's least key, and the int32 number of that centroid. Not for ip."""
+
+    def nearest_again(self, centroids: Centroids, rows: Array, memo: Any, row_bytes: int) -> tuple[Array, Array, Any]:
+        """`nearest`, and a memo of about `row_bytes` a row that may speed up the next call on these rows."""
 
     def scan(self, table: Table, queries: Array, probes: Array | None, keys: Array, ids: Array) -> Array:
         """Merge the rows of the probed cells into each query's best `keys` and `ids`, in place.

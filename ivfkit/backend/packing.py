@@ -1,5 +1,6 @@
 """Tables built in one go and never changed: of centroids, or of some of an index's rows."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -42,19 +43,31 @@ def packed_table(
     return table
 
 
-def centroid_groups(
-    backend: Backend, centroids: Array, metric: str, origins: Array, members: np.ndarray, sizes: np.ndarray
-) -> Table:
-    numbers = backend.xp.arange(len(centroids), dtype=np.int64)
-    source = Source(backend.asarray(page_addresses(backend, centroids)), None, numbers, centroids)
-    return packed_table(backend, metric, centroids.shape[1] <= _DENSE_UP_TO, source, origins, members, sizes)
+class Centroids:
+    """Vectors to measure against, coded only if a primitive asks for their table."""
 
+    def __init__(self, backend: Backend, values: Array, metric: str) -> None:
+        self.backend, self.values, self.metric = backend, values, metric
 
-def centroid_table(backend: Backend, centroids: Array, metric: str) -> Table:
-    """All the centroids as one cell."""
-    count = len(centroids)
-    origin = middle_row(backend, centroids)
-    return centroid_groups(backend, centroids, metric, origin, np.arange(count), np.array([count]))
+    @cached_property
+    def table(self) -> Table:
+        """All of them as one cell, each at the position of its number."""
+        return self.table_in_order(np.arange(len(self.values)))
+
+    def table_in_order(self, numbers: np.ndarray) -> Table:
+        return self.table_of_groups(middle_row(self.backend, self.values), numbers, np.array([len(numbers)]))
+
+    def table_of_groups(self, origins: Array, members: np.ndarray, sizes: np.ndarray) -> Table:
+        backend, values = self.backend, self.values
+        numbers = backend.xp.arange(len(values), dtype=np.int64)
+        source = Source(backend.asarray(page_addresses(backend, values)), None, numbers, values)
+        return packed_table(backend, self.metric, values.shape[1] <= _DENSE_UP_TO, source, origins, members, sizes)
+
+    def first(self, queries: Array, count: int) -> Array:
+        """The numbers of each query's best `count` centroids, in order."""
+        keys, numbers = no_results(self.backend, len(queries), count)
+        self.backend.scan(self.table, queries, None, keys, numbers)
+        return numbers
 
 
 def no_results(backend: Backend, queries: int, k: int, limit: float = np.inf) -> tuple[Array, Array]:
@@ -63,10 +76,3 @@ def no_results(backend: Backend, queries: int, k: int, limit: float = np.inf) ->
     keys.fill(limit)
     ids.fill(-1)
     return keys, ids
-
-
-def nearest_numbers(table: Table, queries: Array, count: int) -> Array:
-    """The numbers of each query's first `count` centroids."""
-    keys, numbers = no_results(table.backend, len(queries), count)
-    table.backend.scan(table, queries, None, keys, numbers)
-    return numbers

@@ -12,7 +12,7 @@ from ivfkit import backend as backends
 from ivfkit.arguments import one_of, real_number, whole_number
 from ivfkit.arrays import as_array, is_dask_array, like, to_host
 from ivfkit.backend.base import Array, Backend
-from ivfkit.backend.packing import centroid_table
+from ivfkit.backend.packing import Centroids
 from ivfkit.estimators.validation import checked_matrix, checked_weights, choose_offset, result_dtype
 from ivfkit.inputs import Rows, unit_rows
 from ivfkit.training import passes, seeding
@@ -36,7 +36,7 @@ class Model:
         with backend.activate():
             shape = (rows.count, len(self.centroids))
             result = xp.empty(shape, result_dtype(rows.array)) if distances else xp.empty(rows.count, np.int32)
-            table = centroid_table(backend, backend.asarray(self.centroids), self.metric)
+            table = Centroids(backend, backend.asarray(self.centroids), self.metric)
             for part in rows.chunks(backend, 8 * shape[1] if distances else 32):
                 chunk = rows.read(backend, part)
                 chunk = unit_rows(backend, chunk) if self.metric == "cosine" else chunk

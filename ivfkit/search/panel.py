@@ -13,7 +13,7 @@ import numpy as np
 
 from ivfkit.arrays import to_host
 from ivfkit.backend.base import Array
-from ivfkit.backend.packing import centroid_table
+from ivfkit.backend.packing import Centroids
 from ivfkit.inputs import spans
 from ivfkit.search.exact import PAIR_BYTES, search_exact
 from ivfkit.search.probing import in_batches
@@ -75,7 +75,7 @@ def affected(storage: Storage, panel: Panel, queries: Array, changed: np.ndarray
     involved = np.column_stack([panel.ids, panel.neighbours])
     stale = (changed[np.searchsorted(changed[:-1], involved)] == involved).any(axis=1) | np.isinf(panel.reach)
     if len(present) and len(queries):
-        table, reach = centroid_table(backend, queries, partition.metric), backend.asarray(panel.reach)
+        table, reach = Centroids(backend, queries, partition.metric), backend.asarray(panel.reach)
         for part in spans(len(present), backend.scratch_bytes // (8 * (len(queries) + partition.dim))):
             keys = backend.distances(table, partition.prepare(storage.fetch(present[part])))
             stale |= to_host(keys.min(axis=0) <= reach)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ivfkit.backend.base import Array, Backend
-from ivfkit.backend.packing import nearest_numbers, no_results
+from ivfkit.backend.packing import no_results
 from ivfkit.inputs import spans
 from ivfkit.progress import Progress
 from ivfkit.storage.base import Scope
@@ -57,9 +57,9 @@ def search_probes(scope: Scope, queries: Array, k: int, nprobe: int) -> Found:
 def _first_cells(scope: Scope, queries: Array, nprobe: int) -> Array:
     partition, xp = scope.partition, scope.backend.xp
     if nprobe < partition.nlist:
-        return nearest_numbers(partition.probing, queries, nprobe)
+        return partition.probing.first(queries, nprobe)
     # Every cell will be scanned, so only the first one's place matters.
-    homes = nearest_numbers(partition.probing, queries, 1)
+    homes = partition.probing.first(queries, 1)
     return (homes + xp.arange(partition.nlist, dtype=np.int64)) % partition.nlist
 
 
@@ -75,7 +75,7 @@ def further_cells(scope: Scope, queries: Array, scanned: Array, k: int, done: in
         eligible = backend.asarray(scope.eligible)
         for part in spans(len(short), backend.scratch_bytes // (PROBE_BYTES * width)):
             which = short[part]
-            cells = nearest_numbers(scope.partition.probing, queries[which], width)[:, done:]
+            cells = scope.partition.probing.first(queries[which], width)[:, done:]
             sizes = eligible[cells]
             held_before = scanned[which][:, None] + xp.cumsum(sizes, axis=1) - sizes
             yield which, xp.ascontiguousarray(xp.where(held_before < k, cells, -1))

@@ -13,7 +13,7 @@ import numpy as np
 from ivfkit.arguments import whole_number
 from ivfkit.arrays import to_host
 from ivfkit.backend.base import Array, Backend
-from ivfkit.backend.packing import centroid_groups, centroid_table, nearest_numbers, no_results
+from ivfkit.backend.packing import Centroids, no_results
 from ivfkit.inputs import Rows, check_scale, unit_rows
 from ivfkit.precision import check_rounding
 from ivfkit.progress import Progress
@@ -85,11 +85,11 @@ def train_cells(backend: Backend, sample: Array, nlist: int, metric: str, seed: 
 
     with Progress("Training", _ROUNDS, progress) as bar:
         for number in range(_ROUNDS):
-            table = centroid_table(backend, centroids, "l2")
+            table = Centroids(backend, centroids, "l2")
             if number in _FULL_ROUNDS or nlist <= 3 * _NEIGHBOURS:
                 keys, labels = backend.nearest(table, sample)
             else:
-                keys, labels = _nearest_nearby(backend, table, centroids, origins, sample, labels)
+                keys, labels = _nearest_nearby(backend, table, origins, sample, labels)
             previous, counted = counted, xp.where(keys <= _outlier_limit(keys), labels, np.int32(nlist))
             sums_in.add(backend, sums, sample, counted, previous=previous)
             totals, sizes = sums_in.totals(sums[:nlist])
@@ -109,11 +109,11 @@ def _with_directions(centroids: Array) -> Array:
 
 
 def _nearest_nearby(
-    backend: Backend, table: Any, centroids: Array, origins: Array, sample: Array, labels: Array
+    backend: Backend, table: Centroids, origins: Array, sample: Array, labels: Array
 ) -> tuple[Array, Array]:
     """Assign each row among the centroids nearest to the mean of its last cell."""
-    members = to_host(nearest_numbers(table, origins, _NEIGHBOURS)).ravel()
-    groups = centroid_groups(backend, centroids, "l2", origins, members, np.full(len(origins), _NEIGHBOURS))
+    members = to_host(table.first(origins, _NEIGHBOURS)).ravel()
+    groups = table.table_of_groups(origins, members, np.full(len(origins), _NEIGHBOURS))
     keys, numbers = no_results(backend, len(sample), 1)
     backend.scan(groups, sample, labels.astype(np.int64)[:, None], keys, numbers)
     return keys[:, 0], numbers[:, 0].astype(np.int32)

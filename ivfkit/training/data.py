@@ -22,6 +22,7 @@ class Shard:
         self.backend, self.rows, self.spherical = backend, rows, spherical
         self.metric, self.host_weights = "cosine" if spherical else "l2", weights
         self.weights = None if weights is None else backend.asarray(weights)
+        self.memo_bytes = 3 * backend.scratch_bytes // 2
         self._kept: dict[int, Array] | None = {} if 4 * rows.count * rows.dim <= backend.spare_bytes() else None
 
     @cached_property

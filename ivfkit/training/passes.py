@@ -9,7 +9,7 @@ import numpy as np
 from ivfkit import hashing
 from ivfkit.arrays import to_host
 from ivfkit.backend.base import Array
-from ivfkit.backend.packing import centroid_table
+from ivfkit.backend.packing import Centroids
 from ivfkit.inputs import check_scale
 from ivfkit.training.data import Dataset, Shard
 from ivfkit.training.sums import FixedPoint, steady_sum
@@ -18,6 +18,7 @@ from ivfkit.training.sums import FixedPoint, steady_sum
 class Assignment(NamedTuple):
     labels: Array
     keys: Array
+    memos: dict[int, Any]  # For `Backend.nearest_again`, by each chunk's first row.
 
 
 def _survey(shard: Shard, left: Any) -> tuple[Any, tuple[float, ...]]:
@@ -53,17 +54,21 @@ def _assign(
     shard: Shard, left: Assignment | None, centroids: Array, sums_in: FixedPoint | None, resume: bool
 ) -> tuple[Assignment, tuple[Array, Array, Array]]:
     backend, xp, count = shard.backend, shard.backend.xp, shard.rows.count
-    table = centroid_table(backend, backend.asarray(centroids), shard.metric)
+    table = Centroids(backend, backend.asarray(centroids), shard.metric)
     labels, keys = xp.empty(count, np.int32), xp.empty(count, np.float32)
     previous = left.labels if left is not None and resume else None
+    memos = dict(left.memos) if left is not None and resume else {}
+    row_bytes = shard.memo_bytes // max(count, 1) if sums_in else 0
     sums = sums_in.zeros(backend, *centroids.shape) if sums_in else xp.zeros(0, np.int64)
     for part, rows in shard.chunks():
-        keys[part], labels[part] = backend.nearest(table, rows)
+        keys[part], labels[part], memos[part.start] = backend.nearest_again(
+            table, rows, memos.get(part.start), row_bytes
+        )
         if sums_in:
             weights = None if shard.weights is None else shard.weights[part]
             sums_in.add(backend, sums, rows, labels[part], weights, None if previous is None else previous[part])
     moved = xp.full((), count) if previous is None else xp.count_nonzero(labels != previous)
-    return Assignment(labels, keys), (sums, steady_sum(backend, keys, shard.weights), moved)
+    return Assignment(labels, keys, memos), (sums, steady_sum(backend, keys, shard.weights), moved)
 
 
 def _added(*summaries: tuple[np.ndarray, ...]) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ivfkit.arrays import to_host
 from ivfkit.backend.base import Array
-from ivfkit.backend.packing import centroid_table
+from ivfkit.backend.packing import Centroids
 from ivfkit.progress import Progress
 from ivfkit.training import passes
 from ivfkit.training.data import Dataset
@@ -59,7 +59,7 @@ def _choose_from(
         weights[pool.priorities.argmin()] = 0
         enough, most = float((weights * keys).sum()) / 2, min(most, size // 10)
 
-    table, picks = centroid_table(backend, pool.rows, "cosine" if data.spherical else "l2"), []
+    table, picks = Centroids(backend, pool.rows, "cosine" if data.spherical else "l2"), []
     while len(picks) < most and (shares := np.cumsum(weights * keys))[-1] > enough:
         candidates = np.searchsorted(shares[:-1], random.random(trials) * shares[-1], side="right")
         outcomes = np.minimum(to_host(backend.distances(table, pool.rows[backend.asarray(candidates)])), keys)

@@ -9,8 +9,8 @@ from tests.emulator.arrays import Device, counts, ndarray, on_device
 from tests.emulator.module import RawModule
 
 FUNCTIONS = (
-    "arange ascontiguousarray concatenate count_nonzero cumsum frexp full full_like ldexp maximum minimum searchsorted sort sqrt "
-    "stack tile where zeros"
+    "arange ascontiguousarray concatenate count_nonzero cumsum frexp full full_like ldexp maximum minimum "
+    "searchsorted sort sqrt stack tile where zeros"
 )
 FUNCTIONS_THAT_WAIT = "bincount flatnonzero"
 MEMORY_BYTES = 4 << 30

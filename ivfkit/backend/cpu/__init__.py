@@ -2,20 +2,31 @@
 
 import math
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy as np
 
 from ivfkit.arrays import to_host
 from ivfkit.backend.base import Array
-from ivfkit.backend.cpu import distance, rows as row_passes, scan, screen, threads
+from ivfkit.backend.cpu import dense, distance, reassign, scan, screen, threads
+from ivfkit.backend.cpu import rows as row_passes
+from ivfkit.backend.packing import Centroids, no_results
 from ivfkit.backend.table import Table
 
 _CACHE_LINE = 64
-_FEW_CENTROIDS = 24
 _BATCH_QUERIES = 8192  # Beyond this, queries and their shortlists fall out of cache.
 _NO_CONTEXT = nullcontext()
 _NO_PROBES = np.empty((0, 0), np.int64)
 _NO_WEIGHTS, _NO_LABELS = np.empty(0, np.float64), np.empty(0, np.int32)
+
+
+def _dense_cost(centroids: np.ndarray) -> float:
+    return (len(centroids) + 4) * (centroids.shape[1] + 2) / 26
+
+
+def _is_worth_screening(centroids: np.ndarray) -> bool:
+    dim = centroids.shape[1]
+    return dim > 8 and _dense_cost(centroids) > 300 + dim + len(centroids) * (dim + 16) / 110
 
 
 class CpuBackend:
@@ -67,29 +78,43 @@ class CpuBackend:
         threads.split(task, len(slots), 30 + table.dim)
         return squares
 
-    def distances(self, table: Table, queries: np.ndarray) -> np.ndarray:
-        keys = np.empty((len(queries), len(table.ids)), np.float32)
-        threads.split(
-            lambda part: distance.all_keys(table.descriptor, queries[part], keys[part], np.empty(16, np.int64)),
-            len(queries),
-            (len(table.ids) + 4) * (table.dim + 24) / 40,
-        )
-        return keys
-
-    def nearest(self, table: Table, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        keys, count = np.full(len(rows), np.inf, np.float32), len(table.ids)
-        if count > _FEW_CENTROIDS:
-            ids = np.full((len(rows), 1), -1, np.int64)
-            self.scan(table, rows, None, keys[:, None], ids)
-            return keys, ids[:, 0].astype(np.int32)
-        labels = np.empty(len(rows), np.int32)
+    def distances(self, centroids: Centroids, queries: np.ndarray) -> np.ndarray:
+        values, subtract = centroids.values, centroids.metric != "ip"
+        keys, padded = np.empty((len(queries), len(values)), np.float32), dense.padded(queries)
 
         def task(part: slice) -> None:
-            work = np.empty(16, np.int64)
-            distance.nearest_of_few(table.descriptor, count, rows[part], keys[part], labels[part], work)
+            dense.all_keys(values, padded[part], subtract, keys[part], dense.workspace(values.shape[1]))
 
-        threads.split(task, len(rows), (count + 4) * (table.dim + 24) / 40)
+        threads.split(task, len(queries), _dense_cost(values))
+        if centroids.metric == "cosine":
+            np.minimum(keys, 4, out=keys)
+            keys[self.norms(queries) == 0] = 2
+        return keys
+
+    def nearest(self, centroids: Centroids, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values, spherical = centroids.values, centroids.metric == "cosine"
+        if _is_worth_screening(values):
+            keys, ids = no_results(self, len(rows), 1)
+            self.scan(centroids.table, rows, None, keys, ids)
+            return keys[:, 0], ids[:, 0].astype(np.int32)
+        keys, labels = np.empty(len(rows), np.float32), np.empty(len(rows), np.int32)
+        padded, cap = dense.padded(values), np.float32(4 if spherical else np.inf)
+
+        def task(part: slice) -> None:
+            dense.nearest(rows[part], padded, cap, keys[part], labels[part], dense.workspace(values.shape[1]))
+
+        threads.split(task, len(rows), _dense_cost(values))
+        if spherical:
+            zero = self.norms(rows) == 0
+            keys[zero], labels[zero] = 2, 0
         return keys, labels
+
+    def nearest_again(self, centroids: Centroids, rows: Array, memo: Any, row_bytes: int) -> tuple[Array, Array, Any]:
+        if not _is_worth_screening(centroids.values) or row_bytes < reassign.LEAST_ROW_BYTES:
+            return *self.nearest(centroids, rows), None
+        if memo is None:
+            return reassign.start(centroids, *self.nearest(centroids, rows))
+        return reassign.resume(centroids, rows, memo, row_bytes)
 
     def scan(self, table: Table, queries: Array, probes: Array | None, keys: Array, ids: Array) -> np.ndarray:
         (count, dim), k, cells = queries.shape, keys.shape[1], len(table.host_sizes)
@@ -97,12 +122,14 @@ class CpuBackend:
         width = probes.shape[1]
         scanned = np.empty(count, np.int64)
         if count == 1:
-            work = np.empty(scan.work_bytes(dim, cells, 1, k, width), np.uint8)
+            work = np.empty(scan.work_bytes(dim, cells, 1, 1, k, width), np.uint8)
             scan.scan(table.descriptor, queries, probes, keys, ids, scanned, work)
             return scanned
 
         def task(part: slice) -> None:
-            work = np.empty(scan.work_bytes(dim, cells, len(scanned[part]), k, width), np.uint8)
+            held = len(scanned[part])
+            coded = min(held, scan.GROUP)
+            work = np.empty(scan.work_bytes(dim, cells, coded, held if width else coded, k, width), np.uint8)
             scan.scan(table.descriptor, queries[part], probes[part], keys[part], ids[part], scanned[part], work)
 
         cost = max(width, 1) * (table.typical_cell_size + 64) * (dim + 16) / 150 + k * (50 + dim / 4)

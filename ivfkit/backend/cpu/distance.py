@@ -17,7 +17,6 @@ from ivfkit.rounding import SMALLEST_NORMAL
 TABLE = reads(from_dtype(DESCRIPTOR))
 AT_ONCE = 8
 _SUMS = Vector(F32, 8)
-_QUERIES_A_PASS = 32
 
 
 def _add_partial_sums(sums: list[Value]) -> Value:
@@ -84,52 +83,6 @@ def measure_eight(table: Any, query: int, is_zero: bool, addresses: int, keys: i
     if table.metric == COSINE:
         for i in range(AT_ONCE):
             floats(keys)[i] = np.float32(2) if is_zero else min(floats(keys)[i], np.float32(4))
-
-
-@inner
-def _list_addresses(table: Any, first: int, count: int, addresses: int) -> None:
-    for i in range(AT_ONCE):
-        longs(addresses)[i] = row_address(table.pages, min(first + i, count - 1), table.dim)
-
-
-@entry(TABLE, reads(types.float32, 2), writes(types.float32, 2), writes(types.int64))
-def all_keys(tables: Any, queries: Any, keys: Any, work: Any) -> None:
-    """Fill `keys`, (queries, centroids). `work` holds 16 values."""
-    table, count = tables[0], keys.shape[1]
-    addresses, spare = address_of(work), address_of(work) + 8 * AT_ONCE
-    for first_query in range(0, len(queries), _QUERIES_A_PASS):
-        for first in range(0, count, AT_ONCE):
-            _list_addresses(table, first, count, addresses)
-            whole = first + AT_ONCE <= count
-            for q in range(first_query, min(first_query + _QUERIES_A_PASS, len(queries))):
-                query, target = address_of(queries) + 4 * q * table.dim, address_of(keys) + 4 * (q * count + first)
-                measure_eight(table, query, is_zero_direction(table, query), addresses, target if whole else spare)
-                if not whole:
-                    for i in range(count - first):
-                        floats(target)[i] = floats(spare)[i]
-
-
-@emitted(types.int64, types.int64)
-def _first_least(code: Code, address: Value) -> Value:
-    keys = address.load(_SUMS)
-    return (keys <= keys.reduce(Value.min)).mask().lowest_bit()
-
-
-@entry(TABLE, types.int64, reads(types.float32, 2), writes(types.float32), writes(types.int32), writes(types.int64))
-def nearest_of_few(tables: Any, count: int, rows: Any, keys: Any, labels: Any, work: Any) -> None:
-    """Assignment without the screen, which costs more than it saves on a few centroids."""
-    table = tables[0]
-    addresses, found = address_of(work), address_of(work) + 8 * AT_ONCE
-    for first_row in range(0, len(rows), _QUERIES_A_PASS):
-        for first in range(0, count, AT_ONCE):
-            _list_addresses(table, first, count, addresses)
-            for r in range(first_row, min(first_row + _QUERIES_A_PASS, len(rows))):
-                row = address_of(rows) + 4 * r * table.dim
-                measure_eight(table, row, is_zero_direction(table, row), addresses, found)
-                lane = _first_least(found)
-                better = (first == 0) | (floats(found)[lane] < keys[r])
-                labels[r] = first + lane if better else labels[r]
-                keys[r] = floats(found)[lane] if better else keys[r]
 
 
 @emitted(types.float64, types.int64, types.int64)

@@ -1,7 +1,7 @@
 """The screen: coding a residual, and bounding keys from the codes (see docs/exactness.md).
 
-A coded query is a record of `coded_bytes(dim)`: five floats, the start word of each run, and
-the code words. With a row's scale s, error e, length n and base, the key is at least
+A coded query is a record of `coded_bytes(dim)`: the fields below, the start word of each run,
+and the code words. With a row's scale s, error e, length n and base, the key is at least
 
     floor + base + gain * s * dot + on_error * e + on_length * n
 """
@@ -13,14 +13,14 @@ from numba import types
 
 from ivfkit.backend.cpu.dot import Dense, Portable, runnable_forms
 from ivfkit.backend.cpu.jit import inner
-from ivfkit.backend.cpu.simd import F32, I8, I32, I64, Code, Value, Vector, emitted, floats, ints
+from ivfkit.backend.cpu.simd import F32, I8, I32, I64, Code, Value, Variable, Vector, emitted, floats, ints
 from ivfkit.backend.table import BLOCK_ROWS, IP
 
 SPAN_ROWS = 1024  # The most rows whose bounds are held at once.
 TILE_QUERIES = 4
 LOWER_STRIDE = 4 * (SPAN_ROWS + 4 * BLOCK_ROWS)
 
-GAIN, ON_ERROR, ON_LENGTH, FLOOR, WIDTH, LOWEST = range(6)
+GAIN, ON_ERROR, ON_LENGTH, FLOOR, WIDTH, LOWEST, OWNER = range(7)
 _STARTS_AT = 32
 _SHORTEST_RUN = 16
 _WORD_BYTES = 4 * BLOCK_ROWS
@@ -110,18 +110,34 @@ def quantiser(form: Portable, limit: int, run_norm: float) -> Any:
     return quantise
 
 
+def _add_word(form: Portable, sums: dict[tuple[int, int], Variable], rows: list[Value], queries: list[Value]) -> None:
+    kind = Vector(I32, form.lanes)
+    for address in rows[: form.lanes // 8]:
+        (address + _PREFETCH_BYTES).prefetch()
+    row_words = [address.load(kind) for address in rows]
+    query_words = [address.code.value(address.load(I32), kind) for address in queries]
+    for (query, side), total in sums.items():
+        total.value = form.step(total.value, row_words[side], query_words[query])
+
+
 def tile(form: Portable, queries: int) -> Any:
     """Make the routine that writes lower bounds for `queries` coded queries over a span of rows."""
     whole, real = Vector(I32, form.lanes), Vector(F32, form.lanes)
     grid = [(query, half) for query in range(queries) for half in range(2)]
 
-    @emitted(types.void, _address, _address, _count, _count, _address, _count, _count, _address)
+    @emitted(types.void, _address, _address, _count, _count, _address, _count, _address)
     def bound(
-        code: Code, codes: Value, bases: Value, rows: Value, words: Value,
-        coded: Value, stride: Value, first_word: Value, lower: Value,
-    ) -> None:  # fmt: skip
+        code: Code,
+        codes: Value,
+        bases: Value,
+        rows: Value,
+        words: Value,
+        listed: Value,
+        first_word: Value,
+        lower: Value,
+    ) -> None:
         block_bytes = (words + 3) * _WORD_BYTES
-        records = [coded + stride * query for query in range(queries)]
+        records = [(listed + 8 * query).load(I64) for query in range(queries)]
         lowest = [code.variable(np.inf, real) for _ in records]
         with code.loop(0, rows, 2 * form.lanes) as row:
             left = codes + row / BLOCK_ROWS * block_bytes
@@ -130,13 +146,9 @@ def tile(form: Portable, queries: int) -> Any:
             with code.loop(0, words, form.run_words) as run:
                 starts = [(record + _STARTS_AT + run / form.run_words * 4).load(I32) for record in records]
                 sums = {place: code.variable(starts[place[0]], whole) for place in grid}
-                with code.loop(run, (run + form.run_words).min(words)) as word:
-                    for half in halves[: form.lanes // 8]:
-                        (half + word * _WORD_BYTES + _PREFETCH_BYTES).prefetch()
-                    row_words = [(half + word * _WORD_BYTES).load(whole) for half in halves]
-                    query_words = [code.value((r + first_word + word * 4).load(I32), whole) for r in records]
-                    for (query, side), total in sums.items():
-                        total.value = form.step(total.value, row_words[side], query_words[query])
+                with code.loop(run * 4, (run + form.run_words).min(words) * 4, 4) as offset:
+                    row_words = [half + offset * BLOCK_ROWS for half in halves]
+                    _add_word(form, sums, row_words, [record + first_word + offset for record in records])
                 for place in grid:
                     totals[place].value += form.widen(sums[place].value)
             for query, side in grid:
@@ -167,6 +179,12 @@ def _at_least(table: Any, squared: float) -> float:
 
 
 @inner
+def distance_at_most(table: Any, left: int, right: int, record: int) -> float:
+    """Overwrites the record."""
+    return _at_least(table, _subtract(left, right, table.dim, record))
+
+
+@inner
 def code_row(table: Any, row: int, is_zero: bool, cell: int, position: int, record: int) -> float:
     """Write a row's codes, scalars and base at `position`; return its squared residual."""
     residual = record + words_at(table.dim)
@@ -189,7 +207,8 @@ def code_row(table: Any, row: int, is_zero: bool, cell: int, position: int, reco
 
 
 @inner
-def code_query(table: Any, query: int, is_zero: bool, cell: int, zeros: int, record: int) -> None:
+def code_query(table: Any, query: int, is_zero: bool, cell: int, zeros: int, owner: int, record: int) -> None:
+    ints(record)[OWNER] = owner
     origin = table.origins + 4 * cell * table.dim
     residual = record + words_at(table.dim)
     squared = _subtract(query, zeros if table.metric == IP else origin, table.dim, residual)
@@ -213,18 +232,14 @@ def code_query(table: Any, query: int, is_zero: bool, cell: int, zeros: int, rec
 
 
 @inner
-def bound_span(table: Any, position: int, rows: int, coded: int, many: bool, lower: int) -> None:
-    """Write lower bounds from `position` on, for `TILE_QUERIES` coded queries if `many`, else one."""
+def bound_span(table: Any, position: int, rows: int, listed: int, many: bool, lower: int) -> None:
+    """Write lower bounds from `position` on, for the first `listed` record, or `TILE_QUERIES` if `many`."""
     codes = table.codes + position // BLOCK_ROWS * table.block_bytes
-    bases, stride, first = table.bases + 4 * position, coded_bytes(table.dim), words_at(table.dim)
-    if table.dense and many:
-        _dense_tile(codes, bases, rows, table.words, coded, stride, first, lower)
-    elif table.dense:
-        _dense_line(codes, bases, rows, table.words, coded, stride, first, lower)
-    elif many:
-        _coded_tile(codes, bases, rows, table.words, coded, stride, first, lower)
+    given = (codes, table.bases + 4 * position, rows, table.words, listed, words_at(table.dim), lower)
+    if table.dense:
+        _dense_tile(*given) if many else _dense_line(*given)
     else:
-        _coded_line(codes, bases, rows, table.words, coded, stride, first, lower)
+        _coded_tile(*given) if many else _coded_line(*given)
 
 
 def _upper(kind: Any, lower: Value, errors: Value, base: Value, record: Value, margin: Value) -> Value:

@@ -63,6 +63,9 @@ class Value:
     def __or__(self, other: Any) -> Value:
         return self._apply(other, "or_")
 
+    def __lshift__(self, other: Any) -> Value:
+        return self._apply(other, "shl")
+
     def __lt__(self, other: Any) -> Value:
         return self._compare("<", other)
 
@@ -136,9 +139,21 @@ class Value:
 
     def load_first(self, kind: Any, count: Value) -> Value:
         """Load `count` lanes and zeros, touching no memory beyond them."""
+        name = f"llvm.masked.load.{_suffix(kind)}.p0"
+        return self.code.call(name, kind, *self._first_lanes(kind, count), self.code.value(0, kind))
+
+    def store_first(self, value: Value, count: Value) -> None:
+        with self.code.builder.if_else((count < value.kind.count).raw) as (some, every):
+            with some:
+                name = f"llvm.masked.store.{_suffix(value.kind)}.p0"
+                self.code.call(name, ir.VoidType(), value, *self._first_lanes(value.kind, count))
+            with every:  # Masked stores are slow on some CPUs.
+                self.store(value)
+
+    def _first_lanes(self, kind: Any, count: Value) -> tuple[Value, ...]:
+        """A masked access's pointer, alignment and mask."""
         lanes = Value(self.code, ir.Constant(Vector(I32, kind.count), list(range(kind.count))))
-        operands = (Value(self.code, self._pointer(kind)), self.code.value(1, I32), lanes < count.convert("trunc", I32))
-        return self.code.call(f"llvm.masked.load.{_suffix(kind)}.p0", kind, *operands, self.code.value(0, kind))
+        return Value(self.code, self._pointer(kind)), self.code.value(1, I32), lanes < count.convert("trunc", I32)
 
     def store(self, value: Value) -> None:
         self.code.builder.store(value.raw, self._pointer(value.kind), align=1)

@@ -12,6 +12,7 @@ from ivfkit.backend.base import Array
 from ivfkit.backend.cuda import scan
 from ivfkit.backend.cuda.launch import Launcher
 from ivfkit.backend.cuda.source import constant
+from ivfkit.backend.packing import Centroids
 from ivfkit.backend.table import Table
 from ivfkit.inputs import spans
 
@@ -81,13 +82,14 @@ class CudaBackend:
         self._launch("encode_rows", len(slots) * _WARP, table, slots, cells, positions, len(slots), squares)
         return squares
 
-    def distances(self, table: Table, queries: Array) -> Array:
-        keys = self.xp.empty((len(queries), len(table.ids)), np.float32)
+    def distances(self, centroids: Centroids, queries: Array) -> Array:
+        keys = self.xp.empty((len(queries), len(centroids.values)), np.float32)
         threads = min(keys.size * constant("TEAM"), _MOST_LOOPING_THREADS)
-        self._launch("all_keys", threads, table, queries, len(table.ids), keys.size, keys)
+        self._launch("all_keys", threads, centroids.table, queries, keys.shape[1], keys.size, keys)
         return keys
 
-    def nearest(self, table: Table, rows: Array) -> tuple[Array, Array]:
+    def nearest(self, centroids: Centroids, rows: Array) -> tuple[Array, Array]:
+        table = centroids.table
         keys, labels = self.xp.empty(len(rows), np.float32), self.xp.empty(len(rows), np.int32)
         for part in spans(len(rows), self.scratch_bytes // scan.entry_bytes(table)):
             count = part.stop - part.start
@@ -95,6 +97,9 @@ class CudaBackend:
             entries = scan.empty_entries(table, count)
             self._launch("assign_rows", threads, table, rows[part], count, *entries, keys[part], labels[part])
         return keys, labels
+
+    def nearest_again(self, centroids: Centroids, rows: Array, memo: Any, row_bytes: int) -> tuple[Array, Array, Any]:
+        return *self.nearest(centroids, rows), None
 
     def scan(self, table: Table, queries: Array, probes: Array | None, keys: Array, ids: Array) -> Array:
         probes = self.xp.zeros((len(queries), 1), np.int64) if probes is None else probes

@@ -9,7 +9,7 @@ import numpy as np
 
 from ivfkit.backend import DeviceError, NoGpuError
 from ivfkit.backend.cuda.backend import FORKED, CudaBackend
-from ivfkit.backend.packing import centroid_table, nearest_numbers
+from ivfkit.backend.packing import Centroids
 
 _OLDEST_CAPABILITY = 75
 _NO_DEVICE = 100  # The same status in the driver's API and the runtime's.
@@ -76,8 +76,8 @@ def _tested_backend(cupy: Any, number: int) -> CudaBackend:
     rows, centroids = np.random.default_rng(0).integers(-9, 10, (2, 70, 50)).astype(np.float32)
     expected = np.argsort(((rows[:, None] - centroids) ** 2).sum(axis=2), axis=1, kind="stable")[:, :3]
     with backend.activate():
-        table, queries = centroid_table(backend, backend.asarray(centroids), "l2"), backend.asarray(rows)
-        labels, numbers = backend.nearest(table, queries)[1].get(), nearest_numbers(table, queries, 3).get()
+        table, queries = Centroids(backend, backend.asarray(centroids), "l2"), backend.asarray(rows)
+        labels, numbers = backend.nearest(table, queries)[1].get(), table.first(queries, 3).get()
     if not (np.array_equal(labels, expected[:, 0]) and np.array_equal(numbers, expected)):
         raise DeviceError(f'The kernels gave a wrong answer on cuda:{number}. Use device="cpu", and report this.')
     return backend
