@@ -32,7 +32,7 @@ def as_array(value: Any) -> Array:
     if hasattr(value, "tocsr"):
         raise TypeError("sparse input is not supported; pass a dense array, such as X.toarray()")
     if _library(value) == "pyarrow":
-        return _from_arrow(value)
+        return from_arrow(value)
     if _is_instance(value, "torch", "Tensor"):
         value = value.detach()
         if value.is_floating_point() and value.element_size() < 4 and str(value.dtype) != "torch.float16":
@@ -55,12 +55,12 @@ def is_arrow_list(kind: Any) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
-def _from_arrow(value: Any) -> np.ndarray:
+def from_arrow(value: Any, first_row: int = 0) -> np.ndarray:
     import pyarrow as pa
     import pyarrow.compute as pc
 
     if isinstance(value, pa.Table | pa.RecordBatch):
-        return np.column_stack([_from_arrow(column) for column in value.columns])
+        return np.column_stack([from_arrow(column, first_row) for column in value.columns])
     if isinstance(value, pa.Tensor):
         return np.asarray(value.to_numpy())
     if isinstance(value, pa.ChunkedArray):
@@ -68,19 +68,23 @@ def _from_arrow(value: Any) -> np.ndarray:
     if isinstance(value, pa.ExtensionArray):
         value = value.storage
     if value.null_count:
-        raise ValueError(f"row {pc.index(value.is_null(), True).as_py()} is null")
+        raise ValueError(f"row {first_row + pc.index(value.is_null(), True).as_py()} is null")
     if not is_arrow_list(value.type):
         return np.asarray(value.to_numpy(zero_copy_only=False))
     widths = pc.list_value_length(value).to_numpy()
-    check_widths(widths)
+    check_widths(widths, first_row)
+    if value.flatten().null_count:
+        raise ValueError(
+            f"row {first_row + pc.index(value.flatten().is_null(), True).as_py() // widths[0]} holds a null"
+        )
     values = np.asarray(value.flatten().to_numpy(zero_copy_only=False))
     return values.reshape(len(value), widths[0] if len(value) else getattr(value.type, "list_size", 0))
 
 
-def check_widths(widths: np.ndarray) -> None:
-    uneven = np.flatnonzero(widths != widths[:1])
-    if len(uneven):
-        raise ValueError(f"row {uneven[0]} has {widths[uneven[0]]} values, but row 0 has {widths[0]}")
+def check_widths(widths: np.ndarray, first_row: int = 0) -> None:
+    if len(uneven := np.flatnonzero(widths != widths[:1])):
+        odd = uneven[0]
+        raise ValueError(f"row {first_row + odd} has {widths[odd]} values, but row {first_row} has {widths[0]}")
 
 
 def like(template: Array, result: Array) -> Array:

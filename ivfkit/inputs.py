@@ -21,7 +21,7 @@ def spans(count: int, length: int) -> Iterator[slice]:
             yield slice(start, min(start + length, count))
 
 
-def _numeric(value: Any, name: str) -> Array:
+def numeric_array(value: Any, name: str) -> Array:
     try:
         array = as_array(value)
     except ValueError:
@@ -30,7 +30,7 @@ def _numeric(value: Any, name: str) -> Array:
         raise
     if array.dtype == object:
         if array.ndim == 1 and len(array) and np.ndim(array[0]) == 1:  # A column of vectors.
-            return _numeric(list(array), name)
+            return numeric_array(list(array), name)
         try:
             return array.astype(np.float64)
         except (TypeError, ValueError) as error:
@@ -45,7 +45,7 @@ class Rows:
 
     def __init__(self, value: Any, name: str = "x", dim: int | None = None) -> None:
         """Where `dim` is known, a vector counts as one row."""
-        array = _numeric(value, name)
+        array = numeric_array(value, name)
         if array.ndim == 1 and dim is not None:
             array = array.reshape(1, -1) if len(array) else array.reshape(0, dim)
         if array.ndim != 2:
@@ -89,6 +89,8 @@ class Rows:
             cause = "NaN" if np.isnan(values).any() else "infinity" if np.isinf(values).any() else ""
             cause = cause or f"a magnitude above 1e16 ({np.abs(values).max():.3g}); scale the data down"
             raise ValueError(f"row {self.first_row + row} of {self.name} contains {cause}")
+        if largest == 0 and self.is_wide and self.offset is None:  # Perhaps too small for float32.
+            largest = float(np.abs(to_host(self.array[part]).astype(np.float64)).max(initial=0))
         return rows, largest, smallest
 
     def read(self, backend: Backend, part: slice) -> Array:

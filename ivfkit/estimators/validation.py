@@ -7,7 +7,7 @@ from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import validate_data
 
 from ivfkit.arrays import as_array, is_dask_array, to_host
-from ivfkit.inputs import Rows
+from ivfkit.inputs import Rows, numeric_array
 
 _OFFSET_SAMPLE = 255
 _FAR_FROM_ORIGIN = 128  # Times a column's typical spread.
@@ -16,6 +16,7 @@ _FAR_FROM_ORIGIN = 128  # Times a column's typical spread.
 def checked_matrix(estimator: Any, X: Any, reset: bool) -> Any:
     """X as a Dask array or as `Rows`, with its width and column names recorded or compared."""
     matrix = X if is_dask_array(X) else as_array(X)
+    matrix = numeric_array(matrix, "X") if matrix.dtype == object else matrix
     if isinstance(matrix, np.ndarray) and (matrix.ndim != 2 or not matrix.size or matrix.dtype.kind in "cUS"):
         check_array(matrix, ensure_all_finite=False, estimator=estimator)  # Raises, in the words its users know.
     rows = matrix if is_dask_array(X) else Rows(matrix, "X")

@@ -72,13 +72,15 @@ def _tensor(tensors: Tensors, name: str, dtype: type, *shape: int | None) -> np.
     return found.copy()
 
 
-def _checked_rows(chunks: Iterable[np.ndarray], backend: Backend, dim: int, count: int) -> Iterator[Any]:
+def checked_rows(chunks: Iterable[np.ndarray], partition: Partition, count: int, wanted: slice) -> Iterator[Any]:
+    """The `wanted` run of the `count` rows that should come, on the partition's device."""
     done = 0
     for chunk in chunks:
-        rows = Rows(chunk, "the stored rows", dim)
+        rows = Rows(chunk, "the stored rows", partition.dim)
         rows.first_row, done = done, done + rows.count
-        if done <= count:
-            yield rows.read(backend, slice(0, rows.count))
+        part = slice(max(wanted.start - rows.first_row, 0), min(wanted.stop, done) - rows.first_row)
+        if part.start < part.stop:
+            yield rows.read(partition.backend, part)
     if done != count:
         raise ValueError(f"there are {done:,} rows for {count:,} ids")
 
@@ -91,14 +93,13 @@ def partition_of(header: dict[str, Any], tensors: Tensors, backend: Backend) -> 
     )
 
 
-def restore(snapshot: Snapshot, backend: Backend) -> IndexState:
-    """Checks every size and number that a kernel will index by."""
-    header, tensors, chunks = snapshot
-    partition = partition_of(header, tensors, backend)
+def checked_ids(snapshot: Snapshot, nlist: int) -> tuple[np.ndarray, np.ndarray, dict[int, str] | None]:
+    """The rows' ids and cells, and any string ids by number."""
+    header, tensors, _ = snapshot
     ids = _tensor(tensors, "ids", np.int64, None)
     cells = _tensor(tensors, "cells", np.int32, len(ids))
     check_new(ids, len(ids))
-    if len(ids) and not (cells.min() >= 0 and cells.max() < partition.nlist and int(ids.max()) < header["next_id"]):
+    if len(ids) and not (cells.min() >= 0 and cells.max() < nlist and int(ids.max()) < header["next_id"]):
         raise ValueError("a cell number or an id is out of range")
     names = None
     if "names" in tensors:
@@ -106,7 +107,16 @@ def restore(snapshot: Snapshot, backend: Backend) -> IndexState:
         if set(map(type, texts)) - {str} or len(set(texts)) != len(ids):
             raise ValueError("the string ids do not match the rows")
         names = dict(zip(ids.tolist(), texts, strict=True))
-    storage = LocalStorage.restore(partition, ids, cells, _checked_rows(chunks, backend, partition.dim, len(ids)))
+    return ids, cells, names
+
+
+def restore(snapshot: Snapshot, backend: Backend) -> IndexState:
+    """Checks every size and number that a kernel will index by."""
+    header, tensors, chunks = snapshot
+    partition = partition_of(header, tensors, backend)
+    ids, cells, names = checked_ids(snapshot, partition.nlist)
+    storage = LocalStorage(partition)
+    storage.adopt(ids, cells, checked_rows(chunks, partition, len(ids), slice(0, len(ids))))
     return state_around(storage, names, header, tensors)
 
 
@@ -130,9 +140,10 @@ def state_around(
             _tensor(tensors, f"panel{number}.ranks", np.int32, len(ids), depth),
             _tensor(tensors, f"panel{number}.reach", np.float32, len(ids)),
         )
-        if panel.ranks.max(initial=0) >= partition.nlist or not (from_user or (storage.cells_of(ids) >= 0).all()):
-            raise ValueError("the calibration does not match the rows")
-        panels[depth, bool(from_user)] = Measured(panel, changes, real_number("rate", rate))
+        if panel.ranks.max(initial=0) >= partition.nlist:
+            raise ValueError("the calibration does not match the centroids")
+        if from_user or (storage.cells_of(ids) >= 0).all():  # A sharded index's common file has no rows.
+            panels[depth, bool(from_user)] = Measured(panel, changes, real_number("rate", rate))
     sums = (real_number("baseline", value) for value in header["baseline"])
     baseline = Fit(_tensor(tensors, "baseline_sizes", np.int64, partition.nlist), *sums)
     trained = None if header["training_rows"] is None else whole_number("training_rows", header["training_rows"])

@@ -20,7 +20,7 @@ from ivfkit.storage.base import Scope, Storage
 from ivfkit.storage.undo import Undo
 
 _MOST_USER_QUERIES = 2048
-_STANDARD_ERRORS = 2.0
+_TOLERANCE = 0.01  # The true recall may fall this far short only by a three-sigma accident.
 _FEWEST_MISSES = 4  # A recall that expects fewer misses than this in the panel cannot be told from 1.
 _USER_QUERIES_OUTDATED_BY = 0.1
 _ENOUGH_USER_QUERIES = 100
@@ -155,6 +155,7 @@ def _least_nprobe(ranks: np.ndarray, recall: float, nlist: int) -> int:
 
     def suffices(nprobe: int) -> bool:
         recalls = 1 - (ranks >= nprobe).sum(axis=1) / counts
-        return bool(recalls.mean() - _STANDARD_ERRORS * recalls.std() / math.sqrt(len(recalls)) >= recall)
+        error = recalls.std() / math.sqrt(len(recalls))
+        return bool(recalls.mean() - max(error / 2, 3 * error - _TOLERANCE) >= recall)
 
     return 1 + bisect.bisect_left(range(1, int(ranks.max()) + 1), True, key=suffices)

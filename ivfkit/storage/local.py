@@ -38,19 +38,15 @@ class LocalStorage:
         self.cell_of = np.zeros(0, np.int32)
         self._derive()
 
-    @classmethod
-    def restore(cls, partition: Partition, ids: np.ndarray, cells: np.ndarray, chunks: Iterable[Array]) -> LocalStorage:
-        """From rows whose cells are known."""
-        storage, done = cls(partition), 0
-        if len(ids):
-            storage.store = storage.store.grown(len(ids))
+    def adopt(self, ids: np.ndarray, cells: np.ndarray, chunks: Iterable[Array]) -> None:
+        """Add rows whose cells are known, to storage that no one else can see yet."""
+        slots, done = self._reserve(len(ids)), 0
         for rows in chunks:
-            slots = np.arange(done, done + len(rows), dtype=np.int32)
-            storage.store.write(slots, partition.backend.asarray(rows), ids[done : done + len(rows)])
-            done += len(rows)
-        storage.cell_of = extended(np, cells.astype(np.int32), storage.store.capacity, _FREE)
-        storage._derive()
-        return storage
+            part = slice(done, done := done + len(rows))
+            self.store.write(slots[part], self.backend.asarray(rows), ids[part])
+        self.cell_of[slots] = cells
+        self._occupy(slots)
+        self._publish()
 
     def _derive(self) -> None:
         used = self.used_slots()
@@ -78,7 +74,7 @@ class LocalStorage:
         return np.flatnonzero(self.cell_of != _FREE).astype(np.int32)
 
     def contents(self) -> tuple[np.ndarray, np.ndarray, Iterator[Array]]:
-        """What `restore` takes."""
+        """What `adopt` takes."""
         slots = self.used_slots()
         return self.store.host_ids[slots], self.cell_of[slots], self._read_chunks(slots)
 
@@ -137,24 +133,31 @@ class LocalStorage:
         cell_of[new_slots], cell_of[old_slots] = new_cells, _FREE
         free = self._free_count - len(new_slots) + len(old_slots)
         if len(old_slots) and free > max(_COMPACT_PAST_ROWS, store.capacity // _COMPACT_PAST_SHARE):
-            self.__dict__ = vars(LocalStorage.restore(self.partition, *self.contents()))
+            compact = LocalStorage(self.partition)
+            compact.adopt(*self.contents())
+            self.__dict__ = vars(compact)
             return
-        self._free_count -= len(new_slots)
-        if len(self._free) > 4 * self._free_count:
-            self._free = self._free[: self._free_count].copy()
+        self._occupy(new_slots)
         if len(old_slots):
             self._release(old_slots, old_cells)
-        if len(new_slots):
-            self._slot_map.insert(store.host_ids, new_slots)
-            self._file(new_slots)
         self._publish()
+
+    def _reserve(self, count: int) -> np.ndarray:
+        if count > self._free_count:
+            self._grow(self.count + count)
+        return self._free[self._free_count - count : self._free_count][::-1].copy()
+
+    def _occupy(self, slots: np.ndarray) -> None:
+        if len(slots):
+            self._free_count -= len(slots)
+            if len(self._free) > 4 * self._free_count:
+                self._free = self._free[: self._free_count].copy()
+            self._slot_map.insert(self.store.host_ids, slots)
+            self._file(slots)
 
     def _stage(self, rows: Rows | None, ids: np.ndarray, progress: bool | None) -> tuple[np.ndarray, np.ndarray]:
         """Check the rows, copy them to free slots and find their cells, none of which a search can see."""
-        if len(ids) > self._free_count:
-            self._grow(self.count + len(ids))
-        slots = self._free[self._free_count - len(ids) : self._free_count][::-1].copy()
-        cells, largest = np.empty(len(ids), np.int32), 0.0
+        slots, cells, largest = self._reserve(len(ids)), np.empty(len(ids), np.int32), 0.0
         if rows is not None:
             with Progress("Adding", rows.count, progress) as bar:
                 for part in rows.chunks(self.backend, 32):

@@ -48,7 +48,9 @@ def _insert(buckets: Any, ids: Any, slots: Any) -> None:
 def _delete(buckets: Any, ids: Any, slots: Any) -> None:
     wrap = len(buckets) - 1
     for slot in slots:
-        hole = _bucket_of(buckets, ids, ids[slot])
+        hole = _home(ids[slot], len(buckets))
+        while buckets[hole] != slot:  # Not by id, which an upsert's new slot shares.
+            hole = (hole + 1) & wrap
         at = (hole + 1) & wrap
         while buckets[at] != _EMPTY:  # Pull back whatever had to pass the hole.
             if (at - _home(ids[buckets[at]], len(buckets))) & wrap >= (at - hole) & wrap:

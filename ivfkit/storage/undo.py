@@ -9,9 +9,13 @@ class Undo:
 
     def __init__(self) -> None:
         self._steps: list[Callable[[], object]] = []
+        self._final_steps: list[Callable[[], object]] = []
 
     def on_failure(self, step: Callable[[], object]) -> None:
         self._steps.append(step)
+
+    def on_success(self, step: Callable[[], object]) -> None:
+        self._final_steps.append(step)
 
     def keep_attributes(self, owner: object) -> None:
         before = dict(vars(owner))
@@ -22,5 +26,11 @@ class Undo:
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         if kind is not None:
-            for step in reversed(self._steps):
+            self.roll_back()
+        else:
+            for step in self._final_steps:
                 step()
+
+    def roll_back(self) -> None:
+        while self._steps:
+            self._steps.pop()()

@@ -6,7 +6,7 @@ around its own. Centroids of tiny cells move into oversized ones. Outliers pull 
 
 import math
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,12 +22,20 @@ from ivfkit.training.sums import FixedPoint
 
 FEWEST_ROWS_A_CENTROID = 39
 SAMPLE_ROWS_A_CENTROID = 256
-_ROUNDS = 16
-_SETTLING_ROUNDS = 3  # The last rounds move no centroid between cells.
-_FULL_ROUNDS = (0,)
-_NEIGHBOURS = 32
-_TINY, _OVERSIZED = 0.5, 1.5  # Against the mean cell size.
+_SMALLEST_STAGE = 4096
+_FEWEST_NEIGHBOURS, _MOST_NEIGHBOURS = 16, 64
+_TINY, _OVERSIZED = 0.6, 1.5  # Against the mean cell size.
 _OUTLIER_KEY = 25  # Times the key that nine rows in ten are within.
+
+
+class Stage(NamedTuple):
+    rows_a_centroid: int
+    rounds: int
+    evening_rounds: int  # The first rounds, after which centroids may move between cells.
+
+
+# The long early moves need few rows to guide them.
+_STAGES = (Stage(40, 10, 10), Stage(SAMPLE_ROWS_A_CENTROID, 4, 2))
 
 
 def default_nlist(rows: int) -> int:
@@ -75,30 +83,39 @@ def checked_sample(backend: Backend, rows: Rows, nlist: int, seed: int) -> Array
 
 
 def train_cells(backend: Backend, sample: Array, nlist: int, metric: str, seed: int, progress: bool | None) -> Array:
-    xp, spherical, random = backend.xp, metric == "cosine", np.random.default_rng([seed, 1])
+    spherical, random = metric == "cosine", np.random.default_rng([seed, 1])
     sample = unit_rows(backend, sample) if spherical else sample
     sums_in = FixedPoint.covering(*backend.magnitudes(sample), len(sample))
-    sums, counted = sums_in.zeros(backend, nlist + 1, sample.shape[1]), None
     centroids = sample[backend.asarray(random.choice(len(sample), nlist, replace=False))]
     centroids = _with_directions(centroids) if spherical else centroids
-    labels, origins = None, centroids
+    with Progress("Training", sum(stage.rows_a_centroid * stage.rounds for stage in _STAGES), progress) as bar:
+        for stage in _STAGES:
+            rows, size = sample, max(stage.rows_a_centroid * nlist, _SMALLEST_STAGE)
+            if size < len(sample) and stage is not _STAGES[-1]:
+                rows = sample[backend.asarray(np.sort(random.choice(len(sample), size, replace=False)))]
+            centroids = _run_stage(backend, stage, rows, centroids, sums_in, spherical, random, bar)
+    return centroids
 
-    with Progress("Training", _ROUNDS, progress) as bar:
-        for number in range(_ROUNDS):
-            table = Centroids(backend, centroids, "l2")
-            if number in _FULL_ROUNDS or nlist <= 3 * _NEIGHBOURS:
-                keys, labels = backend.nearest(table, sample)
-            else:
-                keys, labels = _nearest_nearby(backend, table, origins, sample, labels)
-            previous, counted = counted, xp.where(keys <= _outlier_limit(keys), labels, np.int32(nlist))
-            sums_in.add(backend, sums, sample, counted, previous=previous)
-            totals, sizes = sums_in.totals(sums[:nlist])
-            origins = means(backend, totals, sizes, centroids, spherical)
-            centroids = origins
-            if number < _ROUNDS - _SETTLING_ROUNDS:
-                centroids = _even_out(backend, origins, sample, to_host(counted), to_host(keys), random)
-                centroids = _with_directions(unit_rows(backend, centroids)) if spherical else centroids
-            bar.advance()
+
+def _run_stage(
+    backend: Backend, stage: Stage, rows: Array, centroids: Array, sums_in: FixedPoint, spherical: bool,
+    random: np.random.Generator, bar: Progress,
+) -> Array:  # fmt: skip
+    nlist, origins, labels, counted = len(centroids), centroids, None, None
+    sums = sums_in.zeros(backend, nlist + 1, rows.shape[1])  # The last group takes the outliers.
+    for number in range(stage.rounds):
+        table = Centroids(backend, centroids, "l2")
+        if labels is None or nlist <= _MOST_NEIGHBOURS:
+            keys, labels = backend.nearest(table, rows)
+        else:
+            keys, labels = _nearest_nearby(backend, table, origins, rows, labels)
+        previous, counted = counted, backend.xp.where(keys <= _outlier_limit(keys), labels, np.int32(nlist))
+        sums_in.add(backend, sums, rows, counted, previous=previous)
+        centroids = origins = means(backend, *sums_in.totals(sums[:nlist]), centroids, spherical)
+        if number < stage.evening_rounds:
+            centroids = _even_out(backend, origins, rows, to_host(counted), to_host(keys), random)
+            centroids = _with_directions(unit_rows(backend, centroids)) if spherical else centroids
+        bar.advance(stage.rows_a_centroid)
     return centroids
 
 
@@ -112,8 +129,9 @@ def _nearest_nearby(
     backend: Backend, table: Centroids, origins: Array, sample: Array, labels: Array
 ) -> tuple[Array, Array]:
     """Assign each row among the centroids nearest to the mean of its last cell."""
-    members = to_host(table.first(origins, _NEIGHBOURS)).ravel()
-    groups = table.table_of_groups(origins, members, np.full(len(origins), _NEIGHBOURS))
+    count = min(_MOST_NEIGHBOURS, _FEWEST_NEIGHBOURS * -(-len(origins) // 256))
+    members = to_host(table.first(origins, count)).ravel()
+    groups = table.table_of_groups(origins, members, np.full(len(origins), count))
     keys, numbers = no_results(backend, len(sample), 1)
     backend.scan(groups, sample, labels.astype(np.int64)[:, None], keys, numbers)
     return keys[:, 0], numbers[:, 0].astype(np.int32)

@@ -1,0 +1,38 @@
+"""Prints ivfkit beside its peers, as Markdown tables of ratios."""
+
+import argparse
+import importlib
+import os
+
+SUITES = ("search", "exact", "recall", "filters", "kmeans", "building", "changes", "files", "graph", "workers")
+SLOW_SUITES = ("quantised", "sweep", "gpu")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument(
+        "suites", nargs="*", default=["search"], help=f"any of: {', '.join(SUITES + SLOW_SUITES)}; or all"
+    )
+    parser.add_argument("--data", nargs="+", help="photosift, glove100, fashion, geo3, generated, or an HDF5 file")
+    parser.add_argument("--threads", type=int, default=1)
+    arguments = parser.parse_args()
+    suites = SUITES if arguments.suites == ["all"] else arguments.suites
+    if unknown := set(suites) - {*SUITES, *SLOW_SUITES}:
+        parser.error(f"unknown suite: {', '.join(unknown)}")
+    # Before any library that reads them is imported.
+    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"):
+        os.environ[name] = str(arguments.threads)
+    os.environ["IVFKIT_DEVICE"] = "cpu"
+
+    from bench import datasets, measure
+
+    print(f"{measure.machine()}, {arguments.threads} thread(s)")
+    for name in suites:
+        suite = importlib.import_module(f"bench.suites.{name}")
+        measure.heading(name)
+        for data in (arguments.data or suite.DATA) if suite.DATA else [None]:
+            suite.run(data and datasets.load(data))
+
+
+if __name__ == "__main__":
+    main()

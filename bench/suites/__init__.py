@@ -1,0 +1,1 @@
+"""Each suite has `run(data)`, and `DATA`: the sets it runs on by default."""

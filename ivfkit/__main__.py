@@ -1,0 +1,3 @@
+from ivfkit.cli.main import run
+
+run()

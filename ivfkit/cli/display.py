@@ -1,0 +1,27 @@
+"""Reports as text."""
+
+from typing import Any
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+    return f"{value:,}" if isinstance(value, int) else "unknown" if value is None else str(value)
+
+
+def show(report: dict[str, Any]) -> None:
+    """Plain values as aligned lines, and a list of records as a table."""
+    width = max(map(len, report)) + 2
+    for name, value in report.items():
+        if not isinstance(value, list):
+            print(f"{name.replace('_', ' '):<{width}}{_cell(value)}")
+            continue
+        from rich.console import Console
+        from rich.table import Column, Table
+
+        table = Table(*(Column(column.replace("_", " "), justify="right") for column in value[0]))
+        for record in value:
+            table.add_row(*map(_cell, record.values()))
+        Console().print(table)

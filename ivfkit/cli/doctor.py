@@ -1,0 +1,30 @@
+"""`ivfkit doctor`."""
+
+import os
+import platform
+import warnings
+from importlib import metadata
+from typing import Any
+
+import ivfkit
+from ivfkit import backend as backends
+from ivfkit.backend.cpu import screen, threads
+
+
+def diagnose() -> dict[str, Any]:
+    with warnings.catch_warnings(action="ignore"):
+        backend = backends.select("auto")
+    setting = os.environ.get("IVFKIT_DEVICE", "auto")
+    if setting not in ("", "auto"):
+        reason = f"IVFKIT_DEVICE is {setting}. Unset it to let ivfkit choose."
+    else:
+        reason = backends.fallback_reason() or "The kernels compiled, ran and gave the expected answer."
+    return {
+        "device": backend.name,
+        "reason": reason,
+        "cpu_threads": threads.thread_count(),
+        "cpu_instructions": type(screen.FORM).__name__.lower(),
+        "ivfkit": ivfkit.__version__,
+        "python": platform.python_version(),
+        **{name: metadata.version(name) for name in ("numpy", "numba")},
+    }

@@ -1,0 +1,174 @@
+"""The commands and their options. Each imports what it needs when it runs, so that --help is instant."""
+
+import json
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import ivfkit
+
+app = typer.Typer(
+    help="Cluster vectors and search them, on a GPU or the CPU.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+Vectors = Annotated[Path, Argument(help="npy, npz, *vecs, *bin, HDF5, Parquet, safetensors, CSV or word-vector text.")]
+Index = Annotated[Path, Argument(help="A saved index.")]
+Member = Annotated[str | None, Option(help="The array or column to read, where the file holds several.")]
+IdColumn = Annotated[str | None, Option(help="The column that holds ids: its name, or in text its number from 0.")]
+Header = Annotated[bool | None, Option(help="Whether a text file starts with column names.", show_default=False)]
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Nlist = Annotated[int | None, Option(help="Cells. By default, about the square root of the rows.")]
+Seed = Annotated[int, Option(help="One seed gives one result.")]
+Neighbours = Annotated[int, Option("-k", help="Neighbours for each query.")]
+Plot = Annotated[Path | None, Option(help="Also draw a .png, .svg or .pdf here.")]
+Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
+
+
+def _actions() -> Any:
+    from ivfkit.cli import actions
+
+    return actions
+
+
+def _show(report: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(report))
+        return
+    from ivfkit.cli.display import show
+
+    show(report)
+
+
+@app.callback(invoke_without_command=True)
+def _global_options(version: Annotated[bool, Option("--version", help="Print the version.")] = False) -> None:
+    if version:
+        print(ivfkit.__version__)
+        raise typer.Exit
+
+
+@app.command()
+def demo(
+    rows: Annotated[int, Option(min=1000)] = 100_000, dim: Annotated[int, Option(min=1)] = 128,
+    device: Device = "auto", as_json: Json = False,
+) -> None:  # fmt: skip
+    """Train and search generated data; print the device, recall and speed."""
+    from ivfkit.cli.demo import run_demo
+
+    _show(run_demo(rows, dim, device), as_json)
+
+
+@app.command()
+def build(
+    vectors: Vectors, output: Annotated[Path, Option("--output", "-o", help="The index to write.")], nlist: Nlist = None,
+    metric: Annotated[str | None, Option(help="l2, cosine or ip. By default l2, or what an HDF5 file names.")] = None,
+    seed: Seed = 0, member: Member = None, id_column: IdColumn = None, header: Header = None,
+    device: Device = "auto", as_json: Json = False,
+) -> None:  # fmt: skip
+    """Train an index on a file of vectors, and save it."""
+    _show(_actions().build((vectors, member, id_column, header), output, nlist, metric, seed, device), as_json)
+
+
+@app.command()
+def add(
+    index: Index, vectors: Vectors, upsert: Annotated[bool, Option("--upsert", help="Replace the rows of present ids.")] = False,
+    member: Member = None, id_column: IdColumn = None, header: Header = None, device: Device = "auto", as_json: Json = False,
+) -> None:  # fmt: skip
+    """Add vectors to a saved index."""
+    _show(_actions().add(index, (vectors, member, id_column, header), upsert, device), as_json)
+
+
+@app.command()
+def remove(
+    index: Index, ids: Annotated[list[str] | None, Argument(help="The ids to remove.")] = None,
+    ids_file: Annotated[Path | None, Option(help="More ids: a .npy array, or text with one on each line.")] = None,
+    device: Device = "auto", as_json: Json = False,
+) -> None:  # fmt: skip
+    """Remove ids from a saved index."""
+    _show(_actions().remove(index, ids or [], ids_file, device), as_json)
+
+
+@app.command()
+def retrain(index: Index, nlist: Nlist = None, seed: Seed = 0, device: Device = "auto", as_json: Json = False) -> None:
+    """Train new centroids on a saved index's own rows."""
+    _show(_actions().retrain(index, nlist, seed, device), as_json)
+
+
+@app.command()
+def search(
+    index: Index, queries: Vectors,
+    output: Annotated[Path, Option("--output", "-o", help="Where to write: .npz, .csv or .ivecs.")], k: Neighbours = 10,
+    recall: Annotated[float | None, Option(help="The recall to reach. The default is 0.95.")] = None,
+    nprobe: Annotated[int | None, Option(help="Cells to scan.")] = None,
+    exact: Annotated[bool, Option("--exact", help="Find the true neighbours.")] = False,
+    member: Member = None, id_column: IdColumn = None, header: Header = None, device: Device = "auto", as_json: Json = False,
+) -> None:  # fmt: skip
+    """Find each query's neighbours."""
+    if (recall is not None) + (nprobe is not None) + exact > 1:
+        raise ValueError("give only one of --recall, --nprobe and --exact")
+    source = (queries, member, id_column, header)
+    _show(_actions().search(index, source, output, k, nprobe, 1.0 if exact else recall, device), as_json)
+
+
+@app.command("eval")
+def evaluate(
+    index: Index, queries: Vectors,
+    truth: Annotated[Path | None, Option("--truth", "--ground-truth", help="True neighbours' ids; else computed.")] = None,
+    k: Neighbours = 10, plot: Plot = None, member: Member = None, id_column: IdColumn = None, header: Header = None,
+    device: Device = "auto", as_json: Json = False,
+) -> None:  # fmt: skip
+    """Measure recall against queries a second."""
+    _show(_actions().evaluate(index, (queries, member, id_column, header), truth, k, plot, device), as_json)
+
+
+@app.command()
+def info(index: Index, plot: Plot = None, as_json: Json = False) -> None:
+    """Report an index's cell sizes and drift, and whether to retrain."""
+    report = _actions().info(index, plot)
+    _show({name: value for name, value in report.items() if as_json or not name.endswith("cell_sizes")}, as_json)
+
+
+@app.command()
+def cluster(
+    vectors: Vectors, k: Annotated[int, Option("-k", help="Clusters.")],
+    output: Annotated[Path | None, Option("--output", "-o", help=".npz or .csv; by default VECTORS.clusters.npz.")] = None,
+    metric: Annotated[str, Option(help="l2 or cosine.")] = "l2", seed: Seed = 0, member: Member = None,
+    id_column: IdColumn = None, header: Header = None, device: Device = "auto", as_json: Json = False,
+) -> None:  # fmt: skip
+    """Run k-means, and write the labels and centres."""
+    _show(_actions().cluster((vectors, member, id_column, header), k, output, metric, seed, device), as_json)
+
+
+@app.command()
+def doctor(as_json: Json = False) -> None:
+    """Say which device would be used, why, and what to do about it."""
+    from ivfkit.cli.doctor import diagnose
+
+    _show(diagnose(), as_json)
+
+
+def _one_line(kind: str, message: object) -> None:
+    print(f"ivfkit: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
+
+
+def run() -> None:
+    warnings.showwarning = lambda message, *_, **__: _one_line("warning", message)
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="ivfkit", standalone_mode=False))
+    except (typer.Abort, KeyboardInterrupt):
+        sys.exit(130)
+    except (ValueError, TypeError, OSError, ImportError, MemoryError, RuntimeError) as error:
+        _one_line("error", error)
+        sys.exit(1)
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # Typer does not export the base class of its usage errors.
+            raise
+        _one_line("error", f"{error.format_message()} See --help.")
+        sys.exit(2)

@@ -1,0 +1,49 @@
+"""The figures of `eval` and `info`."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ivfkit.extras import require
+from ivfkit.files.atomic import replacing
+from ivfkit.health import HealthReport
+
+SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def new_figure(width: float) -> Any:
+    return require("matplotlib.figure", "plot", "--plot").Figure((width, 4), layout="constrained")
+
+
+def save(figure: Any, path: Path) -> None:
+    with replacing(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=130)
+
+
+def recall_against_speed(points: list[dict[str, Any]], k: int, path: Path) -> None:
+    figure = new_figure(6)
+    axes = figure.subplots()
+    places = [(point["recall"], point["queries_per_second"]) for point in points]
+    axes.plot(*zip(*places, strict=True), marker="o")
+    for point, place in zip(points, places, strict=True):
+        axes.annotate(point["nprobe"], place, xytext=(5, 5), textcoords="offset points", fontsize=8)
+    axes.set(xlabel=f"recall@{k}", ylabel="queries a second", title="Recall against speed, labelled by nprobe")
+    axes.set_ylim(0, 1.12 * max(speed for _, speed in places))
+    axes.yaxis.set_major_formatter("{x:,.0f}")
+    axes.grid(alpha=0.3)
+    save(figure, path)
+
+
+def cells_and_drift(report: HealthReport, path: Path) -> None:
+    figure = new_figure(10)
+    sizes, drift = figure.subplots(1, 2)
+    sizes.hist(report.cell_sizes, bins=min(40, report.nlist))
+    sizes.set(xlabel="rows in a cell", ylabel="cells", title=f"Cell sizes (imbalance {report.imbalance:.2f})")
+    then, now = (100 * counts / max(counts.sum(), 1) for counts in (report.baseline_cell_sizes, report.cell_sizes))
+    drift.scatter(then, now, s=10, alpha=0.6, label="a cell")
+    drift.plot(*np.array([[0, then.max()]] * 2), color="grey", linewidth=1, label="no drift")
+    verdict = "retrain" if report.needs_retrain else "no need to retrain"
+    drift.set(xlabel="% of rows at first", ylabel="% of rows now", title=f"Drift {report.drift:.2f}: {verdict}")
+    drift.legend()
+    save(figure, path)

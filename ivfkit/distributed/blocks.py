@@ -1,0 +1,34 @@
+"""Dask arrays as runs of whole rows."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ivfkit.inputs import Rows
+
+
+class Block(NamedTuple):
+    rows: Any  # A Dask `Delayed`, or an array.
+    span: slice
+
+
+def row_blocks(array: Any) -> Any:
+    """The array with known chunk sizes, and with each chunk as wide as it is."""
+    if array.ndim != 2:
+        raise ValueError(f"x must have shape (rows, dimensions), not {array.shape}")
+    if np.isnan(array.shape).any():
+        array = array.copy().compute_chunk_sizes()
+    return array.rechunk({1: -1}) if array.numblocks[1] > 1 else array
+
+
+def blocks_of(array: Any) -> list[Block]:
+    """Those of `row_blocks(array)` that hold a row."""
+    ends = np.cumsum(array.chunks[0]).tolist()
+    pieces = zip(array.to_delayed().ravel(), array.chunks[0], ends, strict=True)
+    return [Block(rows, slice(end - size, end)) for rows, size, end in pieces if size]
+
+
+def rows_at(block: Any, first_row: int, dim: int | None = None) -> Rows:
+    rows = Rows(block, "x", dim)
+    rows.first_row = first_row
+    return rows

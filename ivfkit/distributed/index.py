@@ -1,0 +1,56 @@
+"""The sharded index: `IVFIndex` over sharded storage, saved as a folder."""
+
+import os
+from typing import Any, NoReturn
+
+from ivfkit.arrays import is_dask_array, to_host
+from ivfkit.distributed import folder
+from ivfkit.distributed.blocks import Block, blocks_of, row_blocks
+from ivfkit.distributed.storage import Batch, ShardedStorage
+from ivfkit.index import IVFIndex
+from ivfkit.inputs import Rows, spans
+
+_SMALLEST_PIECE = 1024
+
+
+class ShardedIndex(IVFIndex):
+    """An `IVFIndex` whose rows live on Dask workers. Make one with `build` or `load`.
+
+    `add` and `upsert` also take Dask arrays. If a worker is lost, calls raise `LostWorkerError`.
+    """
+
+    @property
+    def _storage(self) -> ShardedStorage:
+        assert isinstance(self._state.storage, ShardedStorage)
+        return self._state.storage
+
+    @property
+    def device(self) -> str:
+        """What each worker was asked to use."""
+        return self._storage.shards.device
+
+    @property
+    def shard_sizes(self) -> list[int]:
+        return list(self._storage.shard_counts.tolist())
+
+    def _new_rows(self, x: Any) -> Batch:
+        if is_dask_array(x):
+            x = row_blocks(x)
+            if x.shape[1] != self.dim:
+                raise ValueError(f"x must have {self.dim} dimensions, not {x.shape[1]}")
+            return Batch(x.shape[0], blocks_of(x))
+        rows = Rows(x, "x", self.dim)
+        share = max(-(-rows.count // len(self._storage.shards)), _SMALLEST_PIECE)
+        parts = spans(rows.count, min(share, self._backend.scratch_bytes // (4 * self.dim)))
+        return Batch(rows.count, [Block(to_host(rows.array[part]), part) for part in parts])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a folder that every worker can reach. What it held survives a failure."""
+        with self._lock.changing:
+            folder.write(self._state, self._storage.shards, path)
+
+    def to(self, device: str) -> NoReturn:
+        raise TypeError("a sharded index cannot be copied or pickled; save it, and use ivfkit.distributed.load")
+
+    def __getstate__(self) -> NoReturn:
+        self.to(self.device)

@@ -1,0 +1,61 @@
+"""Waiting for tasks without hanging when their workers are gone."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import dask
+import distributed
+
+_POLL_SECONDS = 0.5
+_SECONDS_WITHOUT_WORKERS = 20  # Long enough for a nanny to restart one.
+
+
+class LostWorkerError(RuntimeError):
+    """Part of the data went with a worker, so no complete answer can be given."""
+
+
+def lost_shard(number: int, address: str) -> LostWorkerError:
+    return LostWorkerError(
+        f"shard {number} was lost with its worker at {address}; load the index from its last save, or build it again"
+    )
+
+
+def gather(client: Any, futures: Sequence[Any], shard_addresses: Sequence[str] = ()) -> list[Any]:
+    """A task pinned to a dead worker would wait for ever, so the cluster is checked while waiting."""
+    last_seen = time.monotonic()
+    while True:
+        try:
+            for future in futures:
+                distributed.wait(future, _POLL_SECONDS)
+                if future.status == "error":
+                    future.result()
+            if all(future.status == "finished" for future in futures):
+                return [future.result(_SECONDS_WITHOUT_WORKERS) for future in futures]
+        except TimeoutError:
+            pass
+        except (distributed.KilledWorker, distributed.CancelledError) as error:
+            check_workers(client, shard_addresses)
+            raise LostWorkerError(f"a worker was lost with data that cannot be computed again ({error!r})") from error
+        if check_workers(client, shard_addresses):
+            last_seen = time.monotonic()
+        elif time.monotonic() - last_seen > _SECONDS_WITHOUT_WORKERS:
+            raise LostWorkerError(f"the cluster has had no worker for {_SECONDS_WITHOUT_WORKERS} seconds")
+
+
+def check_workers(client: Any, shard_addresses: Sequence[str]) -> int:
+    alive = client.nthreads()
+    for number, address in enumerate(shard_addresses):
+        if address not in alive:
+            raise lost_shard(number, address)
+    return len(alive)
+
+
+def compute(value: Any, client: Any = None) -> Any:
+    """On the cluster if there is one, else with Dask's local scheduler."""
+    if client is None:
+        try:
+            client = distributed.get_client()
+        except ValueError:
+            return dask.compute(value)[0]
+    return gather(client, [client.compute(value)])[0]

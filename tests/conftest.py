@@ -1,0 +1,63 @@
+import os
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from ivfkit import backend as backends
+from ivfkit.backend import DeviceError
+from tests.emulator import fake_cupy
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=30, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+os.environ["IVFKIT_DEVICE"] = "cpu"
+
+
+def _has_gpu():
+    try:
+        backends.select("cuda")
+    except DeviceError:
+        if os.environ.get("IVFKIT_REQUIRE_GPU"):
+            raise
+        return False
+    return True
+
+
+EMULATED = not _has_gpu()
+if EMULATED:
+    fake_cupy.install()
+
+
+def pytest_report_header():
+    return f"cuda tests run on: {'the CPU emulator' if EMULATED else 'a real GPU'}"
+
+
+@pytest.fixture(params=["cpu", "cuda"], scope="session")
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def scale(device):
+    """`scale(full, small)`: the emulator takes large cases scaled down."""
+    return lambda full, small: small if EMULATED and device == "cuda" else full
+
+
+@pytest.fixture
+def little_scratch(device, monkeypatch):
+    """Forces small input through the splits that large input takes."""
+    monkeypatch.setattr(backends.select(device), "scratch_bytes", 40_000)
+
+
+@pytest.fixture
+def cupy():
+    return sys.modules["cupy"]
+
+
+@pytest.fixture
+def emulator(cupy):
+    if not EMULATED:
+        pytest.skip("needs the emulator, and a real GPU is in use")
+    return cupy

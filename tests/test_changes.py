@@ -1,0 +1,244 @@
+"""Adding, removing and retraining, against a dictionary."""
+
+import copy
+import gc
+import itertools
+import pickle
+import sys
+import tempfile
+import threading
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+import ivfkit
+from tests.reference import METRICS, X, assert_exact_both_ways, assert_same, assert_true_neighbours, filled, normal
+
+SEEDS = st.integers(0, 2**16)
+NUMBERS = st.one_of(
+    st.lists(st.integers(0, 60), max_size=20, unique=True),
+    st.builds(lambda start, count: list(range(start, start + count)), st.integers(0, 400), st.integers(0, 500)),
+)
+
+
+class IndexAndDictionary(RuleBasedStateMachine):
+    device = "cpu"
+
+    @initialize(metric=st.sampled_from(METRICS), dim=st.sampled_from([3, 12]), strings=st.booleans())
+    def start(self, metric, dim, strings):
+        self.index, self.rows = ivfkit.IVFIndex(normal(5, dim), metric=metric, device=self.device), {}
+        self.strings, self.largest = strings, -1
+        self.selection = self.index.select(self.ids(range(0, 900, 3)))
+
+    def ids(self, numbers):
+        return [f"id {number}" for number in numbers] if self.strings else list(numbers)
+
+    def remember(self, numbers, rows):
+        self.rows.update(zip(numbers, rows, strict=True))
+        self.largest = max([self.largest, *numbers])
+
+    @rule(numbers=NUMBERS, seed=SEEDS)
+    def add(self, numbers, seed):
+        rows = normal(len(numbers), self.index.dim, seed)
+        if self.rows.keys() & set(numbers):
+            with pytest.raises(ValueError, match="already"):
+                self.index.add(rows, self.ids(numbers))
+        else:
+            assert self.index.add(rows, self.ids(numbers)).tolist() == self.ids(numbers)
+            self.remember(numbers, rows)
+
+    @precondition(lambda self: not self.strings)
+    @rule(count=st.integers(0, 50), seed=SEEDS)
+    def add_with_automatic_ids(self, count, seed):
+        rows, numbers = normal(count, self.index.dim, seed), range(self.largest + 1, self.largest + 1 + count)
+        assert self.index.add(rows).tolist() == list(numbers)
+        self.remember(numbers, rows)
+
+    @rule(numbers=NUMBERS, seed=SEEDS)
+    def upsert(self, numbers, seed):
+        rows = normal(len(numbers), self.index.dim, seed) + seed % 3
+        self.index.upsert(rows, self.ids(numbers))
+        self.remember(numbers, rows)
+
+    @rule(numbers=NUMBERS)
+    def remove(self, numbers):
+        assert self.index.remove(self.ids(numbers * 2)) == sum(self.rows.pop(n, None) is not None for n in numbers)
+        assert not any(name in self.index for name in self.ids(numbers[:3]))
+
+    @precondition(lambda self: self.rows)
+    @rule(seed=SEEDS)
+    def retrain(self, seed):
+        self.index.retrain(seed=seed)
+
+    @rule(how=st.sampled_from(["file", "pickle", "deepcopy", "cpu and back"]))
+    def copy(self, how):
+        if how == "file":
+            with tempfile.TemporaryDirectory() as folder:
+                self.index.save(Path(folder, "index"))
+                self.index = ivfkit.load(Path(folder, "index"), device=self.device)
+        elif how == "pickle":
+            self.index = pickle.loads(pickle.dumps(self.index)).to(self.device)
+        else:
+            self.index = copy.deepcopy(self.index) if how == "deepcopy" else self.index.to("cpu").to(self.device)
+        self.selection = self.index.select(self.ids(range(0, 900, 3)))
+
+    @invariant()
+    def agrees(self):
+        index, queries, numbers = self.index, normal(3, self.index.dim, 99), np.array(list(self.rows), int)
+        rows = np.array(list(self.rows.values()), np.float32).reshape(-1, index.dim)
+        assert len(index) == len(rows) == index.cell_sizes.sum() == index.health().rows
+        assert sorted(index.ids) == sorted(self.ids(numbers))
+        assert index.get(self.ids(numbers)).tobytes() == rows.tobytes()
+        for allow, kept in ((None, numbers >= 0), (self.selection, (numbers % 3 == 0) & (numbers < 900))):
+            for distances, ids in (
+                index.search_exact(queries, allow=allow),
+                index.search(queries, nprobe=99, allow=allow),
+            ):
+                if ids.dtype == object:
+                    ids = np.array([[-1 if name is None else int(name[3:]) for name in row] for row in ids])
+                    ids = np.take_along_axis(ids, np.lexsort((ids, distances * (-1 if index.metric == "ip" else 1))), 1)
+                assert_true_neighbours((distances, ids), queries, rows[kept], index.metric, numbers[kept])
+
+
+def test_any_sequence_of_calls_matches_a_dictionary(device, scale):
+    machine = type("Machine", (IndexAndDictionary,), {"device": device})
+    run_state_machine_as_test(machine, settings=settings(max_examples=scale(60, 12), stateful_step_count=20))
+
+
+@pytest.mark.parametrize(
+    "ids", [[7, 7], [3, 2000], [1.7, 2000], [-1, 2000], [2**64 - 1, 2000], ["a", "b"], [2000, "a"], [2000]]
+)
+def test_bad_ids_add_nothing(device, ids):
+    index = filled(X[:4], X[:5], device=device)
+    for given in (ids, np.array(ids)):
+        with pytest.raises(ValueError, match=r"ids?\b"):
+            index.add(X[:2], given)
+    assert index.add(X[0]).tolist() == [5] and len(index) == 6
+
+
+def test_removing_one_row_leaves_the_other_ids(device):
+    index = ivfkit.build(X, 5000 + np.arange(1000), device=device)
+    assert index.remove(np.int64(5000)) == 1
+    np.testing.assert_array_equal(index.search(X[1:], 1, nprobe=1).ids[:, 0], 5001 + np.arange(999))
+    assert np.int64(5001) in index and not any(other in index for other in (5000, "5001", -1, None, 2**70, 1.5))
+    with pytest.raises(KeyError, match="5000"):
+        index.get([5000])
+
+
+def test_string_ids_tie_in_the_order_they_were_added(device):
+    names = ["z", "", "=1+1", "a\0", "\ud83d", "é"]
+    index = pickle.loads(pickle.dumps(filled(X[:2], np.ones((6, 16)), names, device=device)))
+    index.upsert(np.ones(16), "z")
+    assert index.search(X[0], 7).ids.tolist() == [[*names, None]]
+    with pytest.raises(ValueError, match="ids must be given"):
+        index.add(X[0])
+
+
+def test_the_largest_id(device):
+    index = filled(X[:2], X[:1], [2**63 - 1], device=device)
+    assert index.search(X[0], 2).ids.tolist() == [[2**63 - 1, -1]]
+    with pytest.raises(ValueError, match="largest"):
+        index.add(X[1])
+
+
+CHANGES = {
+    "add": lambda index: index.add(X[400:], list(map(str, range(400, 1000)))),
+    "upsert": lambda index: index.upsert(X[900:], list(map(str, range(350, 450)))),
+    "remove": lambda index: index.remove(list(map(str, range(50)))),
+    "remove most": lambda index: index.remove(list(map(str, range(390)))),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_an_interruption_at_any_line_changes_nothing(device, scale, change):
+    index = filled(X[:8], X[:400], list(map(str, range(400))), metric="cosine", device=device)
+    before = (*index.search_exact(X[:3], 400), index.cell_sizes)
+    watched = ("local.py", "cells.py", "row_store.py", "slot_map.py", "ids.py", "calibration.py", "state.py")
+
+    for stop in itertools.count(0, scale(1, 9)):
+        lines = itertools.count()
+
+        def interrupt(frame, event, argument, stop=stop, lines=lines):
+            if frame.f_code.co_filename.endswith(watched) and not frame.f_code.co_name.startswith("<"):
+                if event == "line" and next(lines) == stop:
+                    raise KeyboardInterrupt
+                return interrupt
+            return None
+
+        sys.settrace(interrupt)
+        try:
+            CHANGES[change](index)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(None)
+        assert_same((*index.search_exact(X[:3], 400), index.cell_sizes), before)
+    assert stop > 50 and len(index) != 400
+
+
+def test_searches_see_a_change_wholly_or_not_at_all(device, scale):
+    index, extra = ivfkit.build(X, device=device), np.repeat(X[:4], 5, axis=0)
+    states = [index.search_exact(X[:4]).ids.tolist()]
+    index.add(extra, range(1000, 1020))
+    states.append(index.search_exact(X[:4]).ids.tolist())
+    seen, done = [], threading.Event()
+
+    def search():
+        while not done.is_set():
+            seen.append(index.search_exact(X[:4]).ids.tolist())
+
+    threads = [threading.Thread(target=search) for _ in range(2)]
+    for thread in threads:
+        thread.start()
+    try:
+        for number in range(scale(150, 20)):
+            index.remove(range(1000, 1020))
+            index.add(extra, range(1000, 1020))
+            if number == 10:
+                index.retrain(5)
+        assert all(thread.is_alive() for thread in threads)
+    finally:
+        done.set()
+        for thread in threads:
+            thread.join()
+    assert seen and all(result in states for result in seen)
+
+
+def test_memory_stays_near_the_data_through_growth_and_churn():
+    rows = normal(40_000, 100)
+    centroids = ivfkit.train_centroids(rows)
+    assert_exact_both_ways(filled(centroids, rows[:500]), rows[:2], rows[:500], 1)
+
+    def used():
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0] / rows.nbytes
+
+    tracemalloc.start()
+    try:
+        index = filled(centroids, rows)
+        fresh = used()
+        for cycle in range(4):
+            index.add(rows[:20_000])
+            index.remove(range(cycle * 20_000, (cycle + 1) * 20_000))
+            index.upsert(rows[::2], index.ids[::2])
+        churned = used()
+        index = ivfkit.IVFIndex(centroids)
+        for batch in np.split(rows, 40):
+            index.add(batch)
+        grown = used()
+    finally:
+        tracemalloc.stop()
+    assert 1.25 < fresh <= 1.5 and grown <= 1.5 and churned <= 1.25 * fresh
