@@ -14,6 +14,7 @@ from ivfkit.arguments import whole_number
 from ivfkit.arrays import to_host
 from ivfkit.backend.base import Array, Backend
 from ivfkit.backend.packing import Centroids, no_results
+from ivfkit.backend.table import BLOCK_ROWS
 from ivfkit.inputs import Rows, check_scale, unit_rows
 from ivfkit.precision import check_rounding
 from ivfkit.progress import Progress
@@ -23,19 +24,20 @@ from ivfkit.training.sums import FixedPoint
 FEWEST_ROWS_A_CENTROID = 39
 SAMPLE_ROWS_A_CENTROID = 256
 _SMALLEST_STAGE = 4096
-_FEWEST_NEIGHBOURS, _MOST_NEIGHBOURS = 16, 64
+_ALWAYS_FULL_UP_TO = 64
 _TINY, _OVERSIZED = 0.6, 1.5  # Against the mean cell size.
 _OUTLIER_KEY = 25  # Times the key that nine rows in ten are within.
 
 
 class Stage(NamedTuple):
     rows_a_centroid: int
+    neighbours: int  # The most centroids that a row is compared with, after the first round.
     rounds: int
     evening_rounds: int  # The first rounds, after which centroids may move between cells.
 
 
 # The long early moves need few rows to guide them.
-_STAGES = (Stage(40, 10, 10), Stage(SAMPLE_ROWS_A_CENTROID, 4, 2))
+_STAGES = (Stage(40, 32, 10, 10), Stage(SAMPLE_ROWS_A_CENTROID, 64, 4, 2))
 
 
 def default_nlist(rows: int) -> int:
@@ -105,10 +107,10 @@ def _run_stage(
     sums = sums_in.zeros(backend, nlist + 1, rows.shape[1])  # The last group takes the outliers.
     for number in range(stage.rounds):
         table = Centroids(backend, centroids, "l2")
-        if labels is None or nlist <= _MOST_NEIGHBOURS:
+        if labels is None or nlist <= _ALWAYS_FULL_UP_TO:
             keys, labels = backend.nearest(table, rows)
         else:
-            keys, labels = _nearest_nearby(backend, table, origins, rows, labels)
+            keys, labels = _nearest_nearby(backend, table, origins, rows, labels, stage.neighbours)
         previous, counted = counted, backend.xp.where(keys <= _outlier_limit(keys), labels, np.int32(nlist))
         sums_in.add(backend, sums, rows, counted, previous=previous)
         centroids = origins = means(backend, *sums_in.totals(sums[:nlist]), centroids, spherical)
@@ -126,10 +128,10 @@ def _with_directions(centroids: Array) -> Array:
 
 
 def _nearest_nearby(
-    backend: Backend, table: Centroids, origins: Array, sample: Array, labels: Array
+    backend: Backend, table: Centroids, origins: Array, sample: Array, labels: Array, most: int
 ) -> tuple[Array, Array]:
     """Assign each row among the centroids nearest to the mean of its last cell."""
-    count = min(_MOST_NEIGHBOURS, _FEWEST_NEIGHBOURS * -(-len(origins) // 256))
+    count = min(most, BLOCK_ROWS * -(-len(origins) // 256))  # About a sixteenth.
     members = to_host(table.first(origins, count)).ravel()
     groups = table.table_of_groups(origins, members, np.full(len(origins), count))
     keys, numbers = no_results(backend, len(sample), 1)

@@ -1,5 +1,6 @@
 """The scan: group (query, cell) pairs by cell, and screen each cell once for all its queries."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from ivfkit.backend.cpu.simd import address_of, floats, ints, longs, prefetch, r
 from ivfkit.backend.table import BLOCK_ROWS, IP
 
 GROUP = 32  # Queries that are coded together and then share each span while it is in cache.
+_PAIRS_A_CELL_WORTH_TWO_PHASES = 6
 _SPAN_BYTES = 256 << 10
 _FIXED_BYTES = 128 + shortlist.WORK_BYTES + TILE_QUERIES * LOWER_STRIDE
 job_at = record_at(from_dtype(shortlist.JOB))
@@ -31,6 +33,7 @@ def query_bytes(k: int, width: int) -> int:
     return shortlist.list_bytes(shortlist.capacity_for(k)) + 8 * width
 
 
+@lru_cache(64)
 def work_bytes(dim: int, cells: int, coded: int, held: int, k: int, width: int) -> int:
     """Scratch for `coded` coded queries, and for the shortlists and pairs of `held`."""
     return _FIXED_BYTES + (coded + 1) * (coded_bytes(dim) + 8) + held * query_bytes(k, max(width, 1)) + 8 * (cells + 1)
@@ -140,9 +143,12 @@ def scan(tables: Any, queries: Any, probes: Any, keys: Any, ids: Any, scanned: A
             shortlist.open_list(job, q)
             longs(pairs)[q] = q
             scanned[first + q] = 0
-        # Nearest cells go first, so that every other cell meets a tight threshold.
-        for phase in range(2 if width > 1 else 1):
-            total = _list_pairs(table, probes, phase, width if phase else 1, pairs, counts) if width else count
+        # Nearest cells go first, so that the rest meet a tight threshold, unless a small batch
+        # would lose more by reading those cells from memory twice.
+        split = 1 if count * width > _PAIRS_A_CELL_WORTH_TWO_PHASES * table.cells else width
+        for phase in range(2 if width > split else 1):
+            columns = (split, width) if phase else (0, split)
+            total = _list_pairs(table, probes, columns[0], columns[1], pairs, counts) if width else count
             done = 0
             while done < total:
                 cell, run = longs(pairs)[done] >> 32, 0

@@ -13,8 +13,8 @@ from numba import types
 
 from ivfkit.backend.cpu.dot import Dense, Portable, runnable_forms
 from ivfkit.backend.cpu.jit import inner
-from ivfkit.backend.cpu.simd import F32, I8, I32, I64, Code, Value, Variable, Vector, emitted, floats, ints
-from ivfkit.backend.table import BLOCK_ROWS, IP
+from ivfkit.backend.cpu.simd import F32, I8, I32, I64, Code, Value, Vector, emitted, floats, ints
+from ivfkit.backend.table import BLOCK_ROWS, IP, SCALAR_WORDS
 
 SPAN_ROWS = 1024  # The most rows whose bounds are held at once.
 TILE_QUERIES = 4
@@ -24,7 +24,6 @@ GAIN, ON_ERROR, ON_LENGTH, FLOOR, WIDTH, LOWEST, OWNER = range(7)
 _STARTS_AT = 32
 _SHORTEST_RUN = 16
 _WORD_BYTES = 4 * BLOCK_ROWS
-_PREFETCH_BYTES = 2048
 
 _WIDE = Vector(F32, 32)
 _ROUNDER = 1.5 * 2**23  # Adding it rounds to an integer, held in the sum's low bits.
@@ -110,20 +109,15 @@ def quantiser(form: Portable, limit: int, run_norm: float) -> Any:
     return quantise
 
 
-def _add_word(form: Portable, sums: dict[tuple[int, int], Variable], rows: list[Value], queries: list[Value]) -> None:
-    kind = Vector(I32, form.lanes)
-    for address in rows[: form.lanes // 8]:
-        (address + _PREFETCH_BYTES).prefetch()
-    row_words = [address.load(kind) for address in rows]
-    query_words = [address.code.value(address.load(I32), kind) for address in queries]
-    for (query, side), total in sums.items():
-        total.value = form.step(total.value, row_words[side], query_words[query])
-
-
 def tile(form: Portable, queries: int) -> Any:
-    """Make the routine that writes lower bounds for `queries` coded queries over a span of rows."""
-    whole, real = Vector(I32, form.lanes), Vector(F32, form.lanes)
-    grid = [(query, half) for query in range(queries) for half in range(2)]
+    """Make the routine that writes lower bounds for `queries` coded queries over a span of rows.
+
+    One query is bound by memory, so it reads the span's two halves at once: the hardware then
+    fetches half as much again as from one stream, which explicit prefetches do not achieve.
+    """
+    whole, real, step = Vector(I32, form.lanes), Vector(F32, form.lanes), 2 * form.lanes
+    streams = 2 if queries == 1 else 1
+    grid = [(query, vector) for query in range(queries) for vector in range(2 * streams)]
 
     @emitted(types.void, _address, _address, _count, _count, _address, _count, _address)
     def bound(
@@ -136,28 +130,36 @@ def tile(form: Portable, queries: int) -> Any:
         first_word: Value,
         lower: Value,
     ) -> None:
-        block_bytes = (words + 3) * _WORD_BYTES
+        block_bytes, last = (words + SCALAR_WORDS) * _WORD_BYTES, (rows - 1) & -step
+        stream_rows = (last / streams + step) & -step
         records = [(listed + 8 * query).load(I64) for query in range(queries)]
+        query_words = [(record + first_word).opaque() for record in records]
         lowest = [code.variable(np.inf, real) for _ in records]
-        with code.loop(0, rows, 2 * form.lanes) as row:
-            left = codes + row / BLOCK_ROWS * block_bytes
-            halves = [left, left + (block_bytes if form.lanes == BLOCK_ROWS else 4 * form.lanes)]
+        with code.loop(0, stream_rows, step) as row:
+            firsts, vectors = [], []
+            for first in (row, (row + stream_rows).min(last))[:streams]:
+                block = codes + first / BLOCK_ROWS * block_bytes
+                firsts += [first, first + form.lanes]
+                vectors += [block, block + (block_bytes if form.lanes == BLOCK_ROWS else 4 * form.lanes)]
+
             totals = {place: code.variable(0, whole) for place in grid}
             with code.loop(0, words, form.run_words) as run:
                 starts = [(record + _STARTS_AT + run / form.run_words * 4).load(I32) for record in records]
                 sums = {place: code.variable(starts[place[0]], whole) for place in grid}
                 with code.loop(run * 4, (run + form.run_words).min(words) * 4, 4) as offset:
-                    row_words = [half + offset * BLOCK_ROWS for half in halves]
-                    _add_word(form, sums, row_words, [record + first_word + offset for record in records])
+                    of_rows = [(vector + offset * BLOCK_ROWS).load(whole) for vector in vectors]
+                    of_queries = [code.value((start + offset).load(I32), whole) for start in query_words]
+                    for (query, vector), total in sums.items():
+                        total.value = form.step(total.value, of_rows[vector], of_queries[query])
                 for place in grid:
                     totals[place].value += form.widen(sums[place].value)
-            for query, side in grid:
-                scale, error, length = ((halves[side] + (words + i) * _WORD_BYTES).load(real) for i in range(3))
+
+            for query, vector in grid:
+                scale, error, length = ((vectors[vector] + (words + i) * _WORD_BYTES).load(real) for i in range(3))
                 gain, on_error, on_length, floor = ((records[query] + 4 * i).load(F32) for i in range(4))
-                at = (row + side * form.lanes) * 4
-                rest = error.fma(on_error, length.fma(on_length, (bases + at).load(real) + floor))
-                key = (form.to_float(totals[query, side].value) * scale).fma(gain, rest)
-                (lower + query * LOWER_STRIDE + at).store(key)
+                rest = error.fma(on_error, length.fma(on_length, (bases + firsts[vector] * 4).load(real) + floor))
+                key = (form.to_float(totals[query, vector].value) * scale).fma(gain, rest)
+                (lower + query * LOWER_STRIDE + firsts[vector] * 4).store(key)
                 lowest[query].value = key.min(lowest[query].value)
         for record, least in zip(records, lowest, strict=True):
             (record + 4 * LOWEST).store(least.value.reduce(Value.min))

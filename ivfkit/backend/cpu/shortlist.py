@@ -11,7 +11,7 @@ from numba import types
 
 from ivfkit.backend.cpu.distance import AT_ONCE, is_zero_direction, measure_eight, row_address
 from ivfkit.backend.cpu.jit import inner
-from ivfkit.backend.cpu.screen import SPAN_ROWS, errors_at, least_upper_bounds, upper_bound
+from ivfkit.backend.cpu.screen import LOWEST, SPAN_ROWS, errors_at, least_upper_bounds, upper_bound
 from ivfkit.backend.cpu.simd import (
     F32,
     I32,
@@ -223,28 +223,48 @@ def thin(table: Any, job: Any, q: int, keep_at_most: int) -> None:
 
 
 @inner
+def _passing(lower: int, first: int, rows: int, threshold: float) -> int:
+    """A bit for each of a span's rows from `first` on whose lower bound passes."""
+    mask = _at_most(lower + 4 * first, threshold)
+    return mask if rows - first >= _MASK_ROWS else mask & (1 << rows - first) - 1
+
+
+@inner
+def _upper_of(table: Any, record: int, position: int, lower: int, row: int) -> float:
+    at = position + row
+    return upper_bound(lower + 4 * row, errors_at(table, at), table.bases + 4 * at, record, table.margin)
+
+
+@inner
+def _upper_of_lowest(table: Any, record: int, position: int, rows: int, lower: int) -> float:
+    for first in range(0, rows, _MASK_ROWS):
+        mask = _passing(lower, first, rows, floats(record)[LOWEST])
+        if mask:
+            return _upper_of(table, record, position, lower, first + lowest_bit(mask))
+    return NO_THRESHOLD  # The lowest bound was that of a row past the span.
+
+
+@inner
 def collect(table: Any, job: Any, q: int, record: int, position: int, rows: int, lower: int) -> None:
     """Add to query q's shortlist the rows of a span whose lower bounds pass its threshold."""
     header = job.lists + q * list_bytes(job.capacity)
     lowers, positions, uppers = header + 8, header + 8 + 4 * job.capacity, header + 8 + 8 * job.capacity
-    if floats(header)[0] == NO_THRESHOLD and rows >= job.k:
+    if floats(header)[0] == NO_THRESHOLD and job.k == 1:
+        floats(header)[0] = _upper_of_lowest(table, record, position, rows, lower)
+    elif floats(header)[0] == NO_THRESHOLD and rows >= job.k:
         buckets = (min(4 * job.k, rows) + BLOCK_ROWS - 1) // BLOCK_ROWS * BLOCK_ROWS
         errors, bases = errors_at(table, position), table.bases + 4 * position
         least_upper_bounds(lower, errors, bases, record, table.margin, table.block_bytes, rows, job.work, buckets)
         floats(header)[0] = min(_kth_or_above(job.work, buckets, job.k), NO_THRESHOLD)
 
     for first in range(0, rows, _MASK_ROWS):
-        mask = _at_most(lower + 4 * first, floats(header)[0])
-        if rows - first < _MASK_ROWS:
-            mask &= (1 << (rows - first)) - 1
+        mask = _passing(lower, first, rows, floats(header)[0])
         while mask:
             row = first + lowest_bit(mask)
             mask &= mask - 1
             at, count = position + row, ints(header)[1]
             floats(lowers)[count] = floats(lower)[row]
-            floats(uppers)[count] = upper_bound(
-                lower + 4 * row, errors_at(table, at), table.bases + 4 * at, record, table.margin
-            )
+            floats(uppers)[count] = _upper_of(table, record, position, lower, row)
             ints(positions)[count] = at
             ints(header)[1] = count + 1
             if count + 1 == job.capacity:

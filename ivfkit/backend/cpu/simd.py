@@ -112,6 +112,11 @@ class Value:
     def view(self, kind: Any) -> Value:
         return Value(self.code, self.code.builder.bitcast(self.raw, kind))
 
+    def opaque(self) -> Value:
+        """The same integer, with its origin hidden, so that LLVM keeps it in a register as it is."""
+        signature = ir.FunctionType(self.kind, [self.kind])
+        return Value(self.code, self.code.builder.asm(signature, "", "=r,0", [self.raw], side_effect=False))
+
     def mask(self) -> Value:
         """A vector of comparisons as the bits of an integer."""
         return self.view(ir.IntType(self.kind.count)).convert("zext", I64)
