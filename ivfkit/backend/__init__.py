@@ -33,7 +33,7 @@ def select(device: str) -> Backend:
 
 @cache
 def _open_cpu() -> Backend:
-    from ivfkit.backend.cpu import CpuBackend
+    from ivfkit.backend.cpu.backend import CpuBackend
 
     return CpuBackend()
 

@@ -13,7 +13,7 @@ from ivfkit import backend as backends
 from ivfkit.arguments import METRICS, one_of, whole_number
 from ivfkit.arrays import as_array, is_dask_array, to_host
 from ivfkit.backend.base import Backend
-from ivfkit.backend.cpu import CpuBackend
+from ivfkit.backend.cpu.backend import CpuBackend
 from ivfkit.distributed import folder
 from ivfkit.distributed.blocks import Block, blocks_of, row_blocks, rows_at
 from ivfkit.distributed.index import ShardedIndex

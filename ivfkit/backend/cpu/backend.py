@@ -1,0 +1,146 @@
+"""The CPU backend: NumPy arrays, and primitives compiled by Numba."""
+
+import math
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from ivfkit.arrays import to_host
+from ivfkit.backend.base import Array
+from ivfkit.backend.cpu import dense, distance, reassign, scan, screen, threads
+from ivfkit.backend.cpu import rows as row_passes
+from ivfkit.backend.packing import Centroids, no_results
+from ivfkit.backend.table import Table
+
+_CACHE_LINE = 64
+_BATCH_QUERIES = 8192  # Beyond this, queries and their shortlists fall out of cache.
+_NO_CONTEXT = nullcontext()
+_NO_PROBES = np.empty((0, 0), np.int64)
+_NO_WEIGHTS, _NO_LABELS = np.empty(0, np.float64), np.empty(0, np.int32)
+
+
+def _dense_cost(centroids: np.ndarray) -> float:
+    return (len(centroids) + 4) * (centroids.shape[1] + 2) / 26
+
+
+def _is_worth_screening(centroids: np.ndarray) -> bool:
+    dim = centroids.shape[1]
+    return dim > 8 and _dense_cost(centroids) > 300 + dim + len(centroids) * (dim + 16) / 110
+
+
+class CpuBackend:
+    """See `ivfkit.backend.base.Backend`."""
+
+    name = "cpu"
+    xp = np
+    scratch_bytes = 32 << 20
+
+    def activate(self) -> AbstractContextManager[object]:
+        return _NO_CONTEXT
+
+    def spare_bytes(self) -> int:
+        return 2 * self.scratch_bytes
+
+    def asarray(self, array: Array) -> np.ndarray:
+        return to_host(array)
+
+    def zeros(self, shape: tuple[int, ...], dtype: type) -> np.ndarray:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        memory = np.zeros(size + _CACHE_LINE, np.uint8)
+        start = -self.address(memory) % _CACHE_LINE
+        return memory[start : start + size].view(dtype).reshape(shape)
+
+    def address(self, array: np.ndarray) -> int:
+        return array.ctypes.data
+
+    def magnitudes(self, rows: np.ndarray) -> tuple[float, float]:
+        return row_passes.magnitudes(rows)
+
+    def norms(self, rows: np.ndarray) -> np.ndarray:
+        norms = np.empty(len(rows), np.float32)
+        distance.row_norms(rows, norms)
+        return norms
+
+    def read_rows(self, pages: np.ndarray, slots: np.ndarray, rows: np.ndarray) -> None:
+        threads.split(lambda part: row_passes.copy_rows(pages, slots[part], rows[part], False), *rows.shape)
+
+    def write_rows(self, pages: np.ndarray, slots: np.ndarray, rows: np.ndarray) -> None:
+        threads.split(lambda part: row_passes.copy_rows(pages, slots[part], rows[part], True), *rows.shape)
+
+    def encode(self, table: Table, slots: np.ndarray, cells: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        squares = np.empty(len(slots), np.float32)
+
+        def task(part: slice) -> None:
+            work = np.empty(2 * screen.coded_bytes(table.dim), np.uint8)
+            row_passes.encode(table.descriptor, slots[part], cells[part], positions[part], squares[part], work)
+
+        threads.split(task, len(slots), 30 + table.dim)
+        return squares
+
+    def distances(self, centroids: Centroids, queries: np.ndarray) -> np.ndarray:
+        values, subtract = centroids.values, centroids.metric != "ip"
+        keys, padded = np.empty((len(queries), len(values)), np.float32), dense.padded(queries)
+
+        def task(part: slice) -> None:
+            dense.all_keys(values, padded[part], subtract, keys[part], dense.workspace(values.shape[1]))
+
+        threads.split(task, len(queries), _dense_cost(values))
+        if centroids.metric == "cosine":
+            np.minimum(keys, 4, out=keys)
+            keys[self.norms(queries) == 0] = 2
+        return keys
+
+    def nearest(self, centroids: Centroids, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values, spherical = centroids.values, centroids.metric == "cosine"
+        if _is_worth_screening(values):
+            keys, ids = no_results(self, len(rows), 1)
+            self.scan(centroids.table, rows, None, keys, ids)
+            return keys[:, 0], ids[:, 0].astype(np.int32)
+        keys, labels = np.empty(len(rows), np.float32), np.empty(len(rows), np.int32)
+        padded, cap = dense.padded(values), np.float32(4 if spherical else np.inf)
+
+        def task(part: slice) -> None:
+            dense.nearest(rows[part], padded, cap, keys[part], labels[part], dense.workspace(values.shape[1]))
+
+        threads.split(task, len(rows), _dense_cost(values))
+        if spherical:
+            zero = self.norms(rows) == 0
+            keys[zero], labels[zero] = 2, 0
+        return keys, labels
+
+    def nearest_again(self, centroids: Centroids, rows: Array, memo: Any, row_bytes: int) -> tuple[Array, Array, Any]:
+        if not _is_worth_screening(centroids.values) or row_bytes < reassign.LEAST_ROW_BYTES:
+            return *self.nearest(centroids, rows), None
+        if memo is None:
+            return reassign.start(centroids, *self.nearest(centroids, rows))
+        return reassign.resume(centroids, rows, memo, row_bytes)
+
+    def scan(self, table: Table, queries: Array, probes: Array | None, keys: Array, ids: Array) -> np.ndarray:
+        (count, dim), k, cells = queries.shape, keys.shape[1], len(table.host_sizes)
+        probes = _NO_PROBES if probes is None else probes
+        width = probes.shape[1]
+        scanned = np.empty(count, np.int64)
+        if count == 1:
+            work = np.empty(scan.work_bytes(dim, cells, 1, 1, k, width), np.uint8)
+            scan.scan(table.descriptor, queries, probes, keys, ids, scanned, work)
+            return scanned
+
+        def task(part: slice) -> None:
+            held = len(scanned[part])
+            coded = min(held, scan.GROUP)
+            work = np.empty(scan.work_bytes(dim, cells, coded, held if width else coded, k, width), np.uint8)
+            scan.scan(table.descriptor, queries[part], probes[part], keys[part], ids[part], scanned[part], work)
+
+        cost = max(width, 1) * (table.typical_cell_size + 64) * (dim + 16) / 150 + k * (50 + dim / 4)
+        affordable = self.scratch_bytes // (threads.thread_count() * scan.query_bytes(k, width))
+        threads.split(task, count, cost, max(1, min(affordable, _BATCH_QUERIES)))
+        return scanned
+
+    def sum_rows(
+        self, sums: Array, rows: Array, weights: Array | None, labels: Array, previous: Array | None,
+        scale: float, limb_bits: int,
+    ) -> None:  # fmt: skip
+        weights = _NO_WEIGHTS if weights is None else weights
+        previous = _NO_LABELS if previous is None else previous
+        row_passes.sum_rows(sums, rows, weights, labels, previous, scale, 2.0**limb_bits)

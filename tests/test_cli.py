@@ -1,0 +1,139 @@
+"""The command line, from files to files."""
+
+import csv
+import json
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+import ivfkit
+from ivfkit.cli.main import run
+from tests.reference import X, assert_same, blobs, keys_and_slack, normal, run_python
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs in a folder that holds x.npy, q.npy and the index i. Gives the report, or the error's line."""
+    monkeypatch.chdir(tmp_path)
+    np.save("x.npy", X)
+    np.save("q.npy", normal(20, 16, 1))
+
+    def call(line, fails=False, as_json=True):
+        monkeypatch.setattr(sys, "argv", ["ivfkit", *line.split(), *["--json"] * as_json])
+        with pytest.raises(SystemExit) as exit_, warnings.catch_warnings():
+            run()
+        out, err = capsys.readouterr()
+        assert bool(exit_.value.code) == fails, err
+        if fails:
+            assert err.count("\n") == 1 and not out
+            return err
+        return json.loads(out) if as_json else out
+
+    call("build x.npy -o i")
+    return call
+
+
+def test_search_writes_the_librarys_answer_in_each_form(command):
+    expected = ivfkit.build(X).search(np.load("q.npy"), 3, nprobe=2)
+    for name in ("o.npz", "o.csv", "o.ivecs"):
+        assert command(f"search i q.npy -k 3 --nprobe 2 -o {name}")["queries"] == 20
+    with np.load("o.npz") as saved:
+        assert_same((saved["distances"], saved["ids"]), expected)
+    table = np.loadtxt("o.csv", delimiter=",", skiprows=1).reshape(20, 3, 4)
+    assert_same((table[..., 3].astype(np.float32), table[..., 2].astype(int)), expected)
+    np.testing.assert_array_equal(ivfkit.read_vectors("o.ivecs")[0], expected.ids)
+
+
+def test_string_ids_stay_text(command):
+    names = ["=1+1", "+x", "-x", "@x", " =x", "\tx", "'q", 'a,"b"\nc', "007"]
+    np.savez("s.npz", vectors=np.ones((9, 16)), ids=names)
+    command("build s.npz -o s")
+    command("search s q.npy --exact -o o.npz")
+    assert np.load("o.npz")["ids"][0].tolist() == [*names, ""]
+    command("search s q.npy -o o.csv")
+    with open("o.csv", newline="", encoding="utf-8") as file:
+        assert [row["id"] for row in csv.DictReader(file)][:9] == [f"'{name}" for name in names[:7]] + names[7:]
+    assert "integer ids" in command("search s q.npy -o o.ivecs", fails=True) and not Path("o.ivecs").exists()
+    assert command("remove s 007 7")["removed"] == 1
+
+
+def test_changing_a_saved_index(command):
+    np.save("far.npy", X + 5)
+    np.savez("new.npz", vectors=X[:2], ids=[7, 9000])
+    Path("ids.txt").write_bytes(b"\xef\xbb\xbf3\r\n\r\n4\r\n")
+    assert command("add i far.npy")["first_id"] == 1000 and command("info i --plot h.png")["needs_retrain"]
+    assert "already" in command("add i new.npz", fails=True)
+    assert command("add i new.npz --upsert")["replaced"] == 1
+    assert command("remove i 1 2 77777 --ids-file ids.txt")["removed"] == 4
+    assert command("retrain i --nlist 9")["nlist"] == 9 and "needs retrain" in command("info i", as_json=False)
+    np.testing.assert_array_equal(ivfkit.load("i").get([7, 1000]), [X[0], X[0] + 5])
+    assert Path("h.png").read_bytes()[1:4] == b"PNG"
+
+
+def test_commands_at_once_lose_nothing(command):
+    processes = [subprocess.Popen([sys.executable, "-m", "ivfkit", "add", "i", "q.npy"]) for _ in range(4)]
+    assert [process.wait(120) for process in processes] == [0] * 4 and len(ivfkit.load("i")) == 1080
+
+
+def test_eval_with_given_and_computed_truth(command):
+    truth = keys_and_slack(np.load("q.npy"), X, "cosine")[0].argsort(axis=1)[:, :20]
+    with h5py.File("a.hdf5", "w") as file:
+        file["train"], file["test"], file["neighbors"], file.attrs["distance"] = X, np.load("q.npy"), truth, "angular"
+    assert command("build a.hdf5 -o a")["metric"] == "cosine"
+    given, computed = (
+        [p["recall"] for p in command(f"eval a a.hdf5 {more}")["points"]] for more in ("--truth a.hdf5", "--plot e.svg")
+    )
+    assert given == computed == sorted(given) and given[0] < 0.7 and given[-1] == 1 and Path("e.svg").exists()
+    assert "shape" in command("eval a a.hdf5 --truth a.hdf5 -k 21", fails=True)
+    assert "queries per second" in command("eval i q.npy", as_json=False)
+
+
+def test_cluster_writes_labels_and_centres(command):
+    np.save("b.npy", blobs(90, 4, 3))
+    command("cluster b.npy -k 3 -o c.csv")
+    with np.load(command("cluster b.npy -k 3")["saved"]) as saved:
+        assert (saved["labels"].reshape(30, 3) == saved["labels"][:3]).all() and len(set(saved["labels"])) == 3
+        np.testing.assert_array_equal(ivfkit.read_vectors("c.centres.csv")[0], saved["centres"])
+        np.testing.assert_array_equal(ivfkit.read_vectors("c.csv")[0][:, 0], saved["labels"])
+
+
+def test_demo_and_doctor(command):
+    assert command("demo --rows 6000 --dim 32")["recall_at_10"] > 0.9
+    assert command("doctor")["device"] == "cpu" and "IVFKIT_DEVICE" in command("doctor")["reason"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("build missing.npy -o j", "does not exist"),
+        ("build x.npy -o x.npy", "also an input"),
+        ("build x.npy -o nowhere/j", "folder"),
+        ("build x.npy", "--output"),
+        ("search x.npy q.npy -o o.npz", "not an ivfkit index"),
+        ("search i q.npy -o o.xlsx", ".npz, .csv, .ivecs"),
+        ("search i q.npy -o o.npz --exact --nprobe 2", "only one"),
+        ("search i q.npy -o o.npz -k many", "many"),
+        ("remove i abc", "integer ids"),
+        ("info i --plot a.bmp", ".png"),
+        ("cluster q.npy -k 99", "n_clusters=99"),
+        ("build x.npy -o j --device cuda:7", "cuda:7"),
+    ],
+)
+def test_errors_take_one_line(command, line, message):
+    assert message in command(line, fails=True)
+
+
+def test_help_and_import_load_nothing_heavy():
+    code = """
+        import sys, ivfkit.cli.main
+        ivfkit.cli.main.app(["--help"], standalone_mode=False)
+        assert not {"numpy", "numba", "rich"} & set(sys.modules)
+        ivfkit.build([[1, 2]]).search([1, 2])
+        assert not {"sklearn", "cupy", "dask"} & set(sys.modules)
+    """
+    assert "doctor" in run_python(code).stdout

@@ -1,0 +1,145 @@
+"""Choosing a device, and what the CUDA backend's Python does."""
+
+import sys
+import warnings
+
+import pytest
+
+import ivfkit
+from ivfkit import backend as backends
+from ivfkit.backend.cuda import probe, source
+from tests.emulator import arrays, fake_cupy
+from tests.reference import X, normal, run_python
+
+
+@pytest.fixture
+def unprobed(emulator, monkeypatch):
+    monkeypatch.delenv("IVFKIT_DEVICE")
+    monkeypatch.setattr(probe, "_opened", {})
+    monkeypatch.setattr(backends, "_fallback", [])
+    monkeypatch.setattr(probe, "_driver_sees_gpu", lambda: True)
+    return emulator
+
+
+def fail(*arguments, **options):
+    raise RuntimeError("libnvrtc.so.12 was not found")
+
+
+def test_auto_takes_a_gpu_that_works(unprobed, monkeypatch):
+    assert ivfkit.IVFIndex(X).device == "cuda:0"
+    monkeypatch.setenv("IVFKIT_DEVICE", "cpu")
+    assert ivfkit.IVFIndex(X).device == "cpu" and ivfkit.IVFIndex(X, device="cuda:0").device == "cuda:0"
+    monkeypatch.setenv("IVFKIT_DEVICE", "tpu")
+    with pytest.raises(ValueError, match="IVFKIT_DEVICE"):
+        ivfkit.IVFIndex(X)
+
+
+@pytest.mark.parametrize("count", [lambda: 0, fail])
+def test_no_driver_or_no_visible_gpu_falls_back_quietly(unprobed, monkeypatch, count):
+    monkeypatch.setattr(probe, "_driver_sees_gpu", lambda: False)
+    monkeypatch.setattr(unprobed.cuda.runtime, "getDeviceCount", count)
+    with warnings.catch_warnings(action="error"):
+        assert ivfkit.build(X).device == "cpu"
+    with pytest.raises(ivfkit.DeviceError, match="no visible GPU"):
+        ivfkit.build(X, device="cuda")
+
+
+FAULTS = {
+    "CuPy cannot be imported.*cuda12": lambda patch, cupy: patch.setitem(sys.modules, "cupy", None),
+    "Update the driver": lambda patch, cupy: patch.setattr(cupy.cuda.runtime, "getDeviceCount", fail),
+    "libnvrtc.*cuda12": lambda patch, cupy: patch.setattr(cupy, "RawModule", fail),
+    "capability 6.1": lambda patch, cupy: patch.setattr(cupy.cuda.Device, "compute_capability", "61"),
+    "wrong answer": lambda patch, cupy: patch.setattr("ivfkit.backend.cuda.scan.scan", lambda *arguments: None),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_gpu_that_cannot_be_used_gets_one_warning(unprobed, monkeypatch, message):
+    FAULTS[message](monkeypatch, unprobed)
+    with pytest.warns(UserWarning, match=message) as caught:
+        assert [ivfkit.build(X).device for _ in range(2)] == ["cpu", "cpu"]
+    assert len(caught) == 1
+    with pytest.raises(ivfkit.DeviceError, match=message):
+        ivfkit.build(X, device="cuda")
+
+
+def test_missing_sources_are_explained(monkeypatch, tmp_path):
+    (tmp_path / "kernels").write_text("../kernels")  # What git leaves where it cannot make links.
+    monkeypatch.setattr(source.resources, "files", lambda package: tmp_path)
+    with pytest.raises(ivfkit.DeviceError, match="symlinks"):
+        source.kernel_source.__wrapped__()
+
+
+def test_running_out_of_memory_gives_the_figures_and_changes_nothing(emulator, monkeypatch):
+    def refuse(shape, dtype):
+        raise fake_cupy.OutOfMemoryError(123_456)
+
+    index = ivfkit.build(X[:100], device="cuda")
+    with monkeypatch.context() as patch, pytest.raises(MemoryError, match=r'bytes free.*123,456.*device="cpu"'):
+        patch.setattr(emulator, "zeros", refuse)
+        index.add(X)
+    assert index.add(X[500]).tolist() == [100] and index.search(X[500], 1).ids.item() == 100
+
+
+def test_a_forked_child_is_told_to_spawn(monkeypatch):
+    index = ivfkit.IVFIndex(X[:2], device="cuda")
+    monkeypatch.setattr(backends.select("cuda"), "process", -1)
+    for call in (lambda: index.search(X), lambda: ivfkit.IVFIndex(X, device="cuda")):
+        with pytest.raises(ivfkit.DeviceError, match="spawn"):
+            call()
+
+
+def test_a_launch_refuses_the_wrong_array(cupy):
+    with pytest.raises(TypeError, match="contiguous device float"):
+        backends.select("cuda").norms(cupy.asarray(X.astype(float)))
+
+
+def counted(call):
+    arrays.counts.clear()
+    call()
+    return arrays.counts.copy()
+
+
+def test_waits_and_launches_do_not_grow_with_the_work(emulator):
+    rows = emulator.asarray(normal(3000, 40))
+    index = ivfkit.build(rows, nlist=20, device="cuda")
+    for count in (1, 300):
+        counts = counted(lambda: index.search(rows[:count], nprobe=8))  # noqa: B023
+        assert (counts["launches"], counts["waits"], counts["bytes to host"], counts["bytes to device"]) == (
+            25,
+            2,
+            8,
+            0,
+        )
+    short, long = (
+        counted(lambda: ivfkit.KMeans(8, init=rows[:8], max_iter=n, tol=0, device="cuda").fit(rows)) for n in (2, 3)
+    )
+    assert ((long - short)["waits"], (long - short)["launches"]) == (1, 3)
+
+
+def test_the_stand_in_offers_only_what_cupy_has():
+    code = """
+        import cupy
+        from tests.emulator import arrays, fake_cupy
+        assert all(hasattr(cupy.ndarray, name) for name in arrays.METHODS.split())
+        fake = fake_cupy.install()
+        for real, ours in ((cupy, fake), (cupy.cuda, fake.cuda), (cupy.cuda.runtime, fake.cuda.runtime)):
+            assert all(hasattr(real, name) for name in vars(ours))
+    """
+    done = run_python(code, check=False)
+    if "No module named 'cupy'" in done.stderr:
+        pytest.skip("CuPy is not installed")
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_real_cupy_with_no_gpu_visible():
+    code = """
+        import cupy, ivfkit, pytest
+        assert ivfkit.build([[1.0]]).device == "cpu"
+        with pytest.raises(ivfkit.DeviceError, match="no visible GPU"):
+            ivfkit.build([[1.0]], device="cuda")
+    """
+    done = run_python(code, check=False, IVFKIT_DEVICE=None, CUDA_VISIBLE_DEVICES="")
+    if "No module named 'cupy'" in done.stderr:
+        pytest.skip("CuPy is not installed")
+    assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr

@@ -1,0 +1,78 @@
+"""Faiss, and scikit-learn's users of a neighbours graph."""
+
+import faiss
+import numpy as np
+import pytest
+from sklearn import cluster, manifold, neighbors
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import check_estimator
+
+import ivfkit
+from ivfkit import KNeighborsTransformer
+from tests.reference import X, assert_exact_both_ways, assert_nearest, assert_same, blobs, cells_of
+
+IDS = np.arange(1000) * 7 + 2**40
+
+
+@pytest.mark.parametrize("metric", ["l2", "ip"])
+def test_a_round_trip_through_faiss(device, metric):
+    index = ivfkit.build(X, IDS, metric=metric, device=device)
+    theirs = faiss.deserialize_index(faiss.serialize_index(index.to_faiss()))
+    theirs.nprobe = 4
+    np.testing.assert_array_equal(theirs.search(X[:30], 5)[1], index.search(X[:30], 5, nprobe=4).ids)
+    assert_same(ivfkit.from_faiss(theirs, device=device).search(X[:30], nprobe=4), index.search(X[:30], nprobe=4))
+
+
+@pytest.mark.parametrize("description", ["IVF20,Flat", "IDMap,IVF20,Flat"])
+def test_rows_that_faiss_filed_by_inner_product_are_refiled(description):
+    theirs = faiss.index_factory(16, description, faiss.METRIC_INNER_PRODUCT)
+    theirs.train(X)
+    theirs.add_with_ids(X, IDS)
+    index = ivfkit.from_faiss(theirs)
+    assert index.metric == "ip"
+    assert_nearest(cells_of(index, IDS), X, index.centroids)
+    assert_exact_both_ways(index, X[:9], X, 10, IDS)
+
+
+def test_cosine_goes_to_faiss_as_unit_rows_and_the_rest_is_refused():
+    index = ivfkit.build(X, metric="cosine")
+    np.testing.assert_array_equal(index.to_faiss().search(X[:30], 3)[1], index.search(X[:30], 3, nprobe=1).ids)
+    for description, message in (("Flat", "IndexIVFFlat"), ("IVF4,PQ4", "whole rows"), ("IVF4,Flat", "not trained")):
+        with pytest.raises((TypeError, ValueError), match=message):
+            ivfkit.from_faiss(faiss.index_factory(16, description))
+    with pytest.raises(ValueError, match="integer ids"):
+        ivfkit.build(X[:2], ["a", "b"]).to_faiss()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_transformer_passes_scikit_learns_checks():
+    assert {check["status"] for check in check_estimator(KNeighborsTransformer())} <= {"passed", "skipped"}
+
+
+@pytest.mark.parametrize("mode", ["distance", "connectivity"])
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_the_graph_is_scikit_learns(device, mode, metric):
+    rows = X[:200].astype(float) + (metric == "euclidean") * 1e9
+    ours = KNeighborsTransformer(4, mode=mode, metric=metric, device=device).fit(rows)
+    theirs = neighbors.KNeighborsTransformer(n_neighbors=4, mode=mode, metric=metric).fit(X[:200])
+    graph, expected = ours.transform(rows), theirs.transform(X[:200])
+    np.testing.assert_array_equal(graph.indices, expected.indices)
+    np.testing.assert_allclose(graph.data, expected.data, atol=1e-5)
+    np.testing.assert_array_equal(ours.kneighbors()[1], theirs.kneighbors()[1])
+
+
+@pytest.mark.filterwarnings("ignore:Graph is not fully connected")
+def test_the_graph_feeds_scikit_learn():
+    rows = blobs(300, 10, 3)
+    for model in (
+        cluster.DBSCAN(eps=6, metric="precomputed"),
+        cluster.SpectralClustering(3, affinity="precomputed_nearest_neighbors", random_state=0),
+    ):
+        labels = make_pipeline(KNeighborsTransformer(20), model).fit_predict(rows)
+        assert (labels.reshape(100, 3) == labels[:3]).all() and len(set(labels)) == 3
+    for model in (
+        manifold.TSNE(metric="precomputed", init="random", perplexity=5, max_iter=300, random_state=0),
+        manifold.Isomap(metric="precomputed", n_neighbors=20),
+    ):
+        embedding = make_pipeline(KNeighborsTransformer(20), model).fit_transform(X[:300, :2])
+        assert manifold.trustworthiness(X[:300, :2], embedding) > 0.9
