@@ -3,6 +3,7 @@
 import hashlib
 import os
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -19,6 +20,16 @@ REAL = ("photosift", "glove100", "fashion")
 JUDGED_QUERIES = 2000
 _NLIST = {"photosift": 1024, "glove100": 1024, "fashion": 256}
 _CACHE = Path(os.environ.get("IVFKIT_DATA", Path.home() / ".cache/ivfkit-data"))
+
+
+def cached(name: str, inputs: tuple[np.ndarray, ...], compute: Callable[[], np.ndarray]) -> np.ndarray:
+    """For slow work that is not being timed."""
+    digest = hashlib.sha256(b"".join(rows[::7].tobytes() for rows in inputs)).hexdigest()[:12]
+    path = _CACHE / f"{name}_{digest}.npy"
+    if not path.exists():
+        _CACHE.mkdir(parents=True, exist_ok=True)
+        np.save(path, compute())
+    return np.load(path)
 
 
 @dataclass
@@ -42,12 +53,9 @@ class Data:
 
     @cached_property
     def truth(self) -> np.ndarray:
-        digest = hashlib.sha256(self.base[::97].tobytes() + self.judged.tobytes()).hexdigest()[:12]
-        path = _CACHE / f"{self.name}_truth_{digest}.npy"
-        if not path.exists():
-            _CACHE.mkdir(parents=True, exist_ok=True)
-            np.save(path, true_distances(self.base, self.judged, 100))
-        return np.load(path)
+        return cached(
+            f"{self.name}_truth", (self.base, self.judged), lambda: true_distances(self.base, self.judged, 100)
+        )
 
     def recall(self, ids: np.ndarray, truth: np.ndarray | None = None) -> float:
         """A neighbour counts if it is no farther than the true k-th, so ties do not matter."""

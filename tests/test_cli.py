@@ -117,7 +117,7 @@ def test_demo_and_doctor(command):
         ("search x.npy q.npy -o o.npz", "not an ivfkit index"),
         ("search i q.npy -o o.xlsx", ".npz, .csv, .ivecs"),
         ("search i q.npy -o o.npz --exact --nprobe 2", "only one"),
-        ("search i q.npy -o o.npz -k many", "many"),
+        ("search i q.npy -o o.npz -k many", "-k"),
         ("remove i abc", "integer ids"),
         ("info i --plot a.bmp", ".png"),
         ("cluster q.npy -k 99", "n_clusters=99"),

@@ -94,9 +94,9 @@ def test_a_launch_refuses_the_wrong_array(cupy):
         backends.select("cuda").norms(cupy.asarray(X.astype(float)))
 
 
-def counted(call):
+def counted(call, *arguments, **options):
     arrays.counts.clear()
-    call()
+    call(*arguments, **options)
     return arrays.counts.copy()
 
 
@@ -104,16 +104,15 @@ def test_waits_and_launches_do_not_grow_with_the_work(emulator):
     rows = emulator.asarray(normal(3000, 40))
     index = ivfkit.build(rows, nlist=20, device="cuda")
     for count in (1, 300):
-        counts = counted(lambda: index.search(rows[:count], nprobe=8))  # noqa: B023
+        counts = counted(index.search, rows[:count], nprobe=8)
         assert (counts["launches"], counts["waits"], counts["bytes to host"], counts["bytes to device"]) == (
             25,
             2,
             8,
             0,
         )
-    short, long = (
-        counted(lambda: ivfkit.KMeans(8, init=rows[:8], max_iter=n, tol=0, device="cuda").fit(rows)) for n in (2, 3)
-    )
+    models = (ivfkit.KMeans(8, init=rows[:8], max_iter=n, tol=0, device="cuda") for n in (2, 3))
+    short, long = (counted(model.fit, rows) for model in models)
     assert ((long - short)["waits"], (long - short)["launches"]) == (1, 3)
 
 

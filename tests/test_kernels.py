@@ -22,7 +22,8 @@ def test_deleting_a_barrier_fails(emulator, which):
     code = f"""
         from ivfkit.backend.cuda import launch
         pieces = launch.kernel_source().split({BARRIER!r})
-        text = pieces[0] + "".join(("" if {which!r} in ("all", n) else {BARRIER!r}) + p for n, p in enumerate(pieces[1:]))
+        joints = ["" if {which!r} in ("all", n) else {BARRIER!r} for n in range(len(pieces) - 1)]
+        text = pieces[0] + "".join(map(str.__add__, joints, pieces[1:]))
         launch.kernel_source = lambda: text
         print("ready", flush=True)
         {EMULATED_WORKOUT.format(", ['l2'], [37]")}

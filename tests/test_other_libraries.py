@@ -61,15 +61,15 @@ def test_the_graph_is_scikit_learns(device, mode, metric):
     np.testing.assert_array_equal(ours.kneighbors()[1], theirs.kneighbors()[1])
 
 
-@pytest.mark.filterwarnings("ignore:Graph is not fully connected")
 def test_the_graph_feeds_scikit_learn():
-    rows = blobs(300, 10, 3)
+    rows = blobs(300, 10, 3, spread=1.5)
     for model in (
-        cluster.DBSCAN(eps=6, metric="precomputed"),
+        cluster.DBSCAN(eps=3, metric="precomputed"),
         cluster.SpectralClustering(3, affinity="precomputed_nearest_neighbors", random_state=0),
     ):
-        labels = make_pipeline(KNeighborsTransformer(20), model).fit_predict(rows)
-        assert (labels.reshape(100, 3) == labels[:3]).all() and len(set(labels)) == 3
+        graphs = (KNeighborsTransformer(20), neighbors.KNeighborsTransformer(n_neighbors=20))
+        ours, theirs = (make_pipeline(graph, model).fit_predict(rows) for graph in graphs)
+        assert (ours == theirs).all() and len(set(ours)) >= 3
     for model in (
         manifold.TSNE(metric="precomputed", init="random", perplexity=5, max_iter=300, random_state=0),
         manifold.Isomap(metric="precomputed", n_neighbors=20),

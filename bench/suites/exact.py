@@ -19,7 +19,7 @@ def run(data: Data) -> None:
     found = index.search_exact(data.judged)
     assert data.recall(found.ids) == 1
     ours, theirs = race(lambda: index.search_exact(queries), lambda: flat.search(queries, 10))
-    notes = f"scans {found.rows_scanned.mean() / len(index):.1%} of rows; Faiss's recall {data.recall(flat.search(data.judged, 10)[1]):.3f}"
+    notes = f"scans {found.rows_scanned.mean() / len(index):.1%} of the rows"
     report(f"{data.name}, exact", ours, "Faiss flat", theirs, _EXACT_GOALS.get(data.name), notes)
     if index.dim <= 8:
         tree, threads = cKDTree(data.base), int(os.environ["OMP_NUM_THREADS"])

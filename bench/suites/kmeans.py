@@ -5,7 +5,7 @@ import numpy as np
 from sklearn import cluster
 
 import ivfkit
-from bench.datasets import REAL, Data, generated
+from bench.datasets import REAL, Data, cached, generated
 from bench.measure import race, report, timed
 from ivfkit.backend import select
 from ivfkit.inputs import Rows
@@ -40,14 +40,18 @@ def _our_seeds(x: np.ndarray, k: int, seed: int) -> np.ndarray:
     return seeding.kmeans_plus_plus(data, k, np.random.default_rng(seed), False)
 
 
+def _their_seeds(x: np.ndarray, k: int, seed: int) -> np.ndarray:
+    return cached(f"sklearn_seeds_{k}_{seed}", (x,), lambda: cluster.kmeans_plusplus(x, k, random_state=seed)[0])
+
+
 def _seeding(name: str, x: np.ndarray, k: int, small: bool) -> None:
     """Both sides' seeds are finished by the same 20 rounds."""
-    times, inertias = [], []
-    for side in (_our_seeds, lambda x, k, seed: cluster.kmeans_plusplus(x, k, random_state=seed)[0]):
-        seeds: list[np.ndarray] = []
-        times.append(min(timed(lambda: seeds.append(side(x, k, seed))) for seed in range(_SEEDS)))  # noqa: B023
-        inertias.append(np.mean([ivfkit.KMeans(k, init=init, max_iter=20).fit(x).inertia_ for init in seeds]))
-    notes = f"final inertia {inertias[0] / inertias[1] - 1:+.2%} over {_SEEDS} seeds"
+    times = race(lambda: _our_seeds(x, k, 0), lambda: cluster.kmeans_plusplus(x, k), repeats=15 if small else 1)
+    ours, theirs = (
+        np.mean([ivfkit.KMeans(k, init=side(x, k, seed), max_iter=20).fit(x).inertia_ for seed in range(_SEEDS)])
+        for side in (_our_seeds, _their_seeds)
+    )
+    notes = f"final inertia {ours / theirs - 1:+.2%} over {_SEEDS} seeds"
     report(f"{name}, seeding", times[0], "scikit-learn", times[1], 1 if small else 10, notes)
 
 

@@ -73,9 +73,12 @@ def add(path: Path, source: Source, upsert: bool, device: str) -> Report:
     with _changing(path, device) as index:
         before = len(index)
         ids = ids.astype(str) if ids is not None and ids.dtype.kind in "iu" and _has_string_ids(index) else ids
-        given = index.upsert(rows, ids) if upsert else index.add(rows, ids)
+        if upsert:
+            index.upsert(rows, ids)
+        else:
+            given = index.add(rows, ids)
     report = {"added": len(index) - before, "replaced": len(rows) + before - len(index)}
-    if ids is None and given is not None and len(given):
+    if ids is None and len(given):
         report["first_id"] = int(given[0])
     return {**report, **_summary(index), "needs_retrain": index.health().needs_retrain}
 

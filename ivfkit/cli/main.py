@@ -56,9 +56,11 @@ def _global_options(version: Annotated[bool, Option("--version", help="Print the
 
 @app.command()
 def demo(
-    rows: Annotated[int, Option(min=1000)] = 100_000, dim: Annotated[int, Option(min=1)] = 128,
-    device: Device = "auto", as_json: Json = False,
-) -> None:  # fmt: skip
+    rows: Annotated[int, Option(min=1000)] = 100_000,
+    dim: Annotated[int, Option(min=1)] = 128,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
     """Train and search generated data; print the device, recall and speed."""
     from ivfkit.cli.demo import run_demo
 
@@ -67,30 +69,44 @@ def demo(
 
 @app.command()
 def build(
-    vectors: Vectors, output: Annotated[Path, Option("--output", "-o", help="The index to write.")], nlist: Nlist = None,
+    vectors: Vectors,
+    output: Annotated[Path, Option("--output", "-o", help="The index to write.")],
+    nlist: Nlist = None,
     metric: Annotated[str | None, Option(help="l2, cosine or ip. By default l2, or what an HDF5 file names.")] = None,
-    seed: Seed = 0, member: Member = None, id_column: IdColumn = None, header: Header = None,
-    device: Device = "auto", as_json: Json = False,
-) -> None:  # fmt: skip
+    seed: Seed = 0,
+    member: Member = None,
+    id_column: IdColumn = None,
+    header: Header = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
     """Train an index on a file of vectors, and save it."""
     _show(_actions().build((vectors, member, id_column, header), output, nlist, metric, seed, device), as_json)
 
 
 @app.command()
 def add(
-    index: Index, vectors: Vectors, upsert: Annotated[bool, Option("--upsert", help="Replace the rows of present ids.")] = False,
-    member: Member = None, id_column: IdColumn = None, header: Header = None, device: Device = "auto", as_json: Json = False,
-) -> None:  # fmt: skip
+    index: Index,
+    vectors: Vectors,
+    upsert: Annotated[bool, Option("--upsert", help="Replace the rows of present ids.")] = False,
+    member: Member = None,
+    id_column: IdColumn = None,
+    header: Header = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
     """Add vectors to a saved index."""
     _show(_actions().add(index, (vectors, member, id_column, header), upsert, device), as_json)
 
 
 @app.command()
 def remove(
-    index: Index, ids: Annotated[list[str] | None, Argument(help="The ids to remove.")] = None,
+    index: Index,
+    ids: Annotated[list[str] | None, Argument(help="The ids to remove.")] = None,
     ids_file: Annotated[Path | None, Option(help="More ids: a .npy array, or text with one on each line.")] = None,
-    device: Device = "auto", as_json: Json = False,
-) -> None:  # fmt: skip
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
     """Remove ids from a saved index."""
     _show(_actions().remove(index, ids or [], ids_file, device), as_json)
 
@@ -103,13 +119,19 @@ def retrain(index: Index, nlist: Nlist = None, seed: Seed = 0, device: Device = 
 
 @app.command()
 def search(
-    index: Index, queries: Vectors,
-    output: Annotated[Path, Option("--output", "-o", help="Where to write: .npz, .csv or .ivecs.")], k: Neighbours = 10,
+    index: Index,
+    queries: Vectors,
+    output: Annotated[Path, Option("--output", "-o", help="Where to write: .npz, .csv or .ivecs.")],
+    k: Neighbours = 10,
     recall: Annotated[float | None, Option(help="The recall to reach. The default is 0.95.")] = None,
     nprobe: Annotated[int | None, Option(help="Cells to scan.")] = None,
     exact: Annotated[bool, Option("--exact", help="Find the true neighbours.")] = False,
-    member: Member = None, id_column: IdColumn = None, header: Header = None, device: Device = "auto", as_json: Json = False,
-) -> None:  # fmt: skip
+    member: Member = None,
+    id_column: IdColumn = None,
+    header: Header = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
     """Find each query's neighbours."""
     if (recall is not None) + (nprobe is not None) + exact > 1:
         raise ValueError("give only one of --recall, --nprobe and --exact")
@@ -119,11 +141,19 @@ def search(
 
 @app.command("eval")
 def evaluate(
-    index: Index, queries: Vectors,
-    truth: Annotated[Path | None, Option("--truth", "--ground-truth", help="True neighbours' ids; else computed.")] = None,
-    k: Neighbours = 10, plot: Plot = None, member: Member = None, id_column: IdColumn = None, header: Header = None,
-    device: Device = "auto", as_json: Json = False,
-) -> None:  # fmt: skip
+    index: Index,
+    queries: Vectors,
+    truth: Annotated[
+        Path | None, Option("--truth", "--ground-truth", help="True neighbours' ids; else computed.")
+    ] = None,
+    k: Neighbours = 10,
+    plot: Plot = None,
+    member: Member = None,
+    id_column: IdColumn = None,
+    header: Header = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
     """Measure recall against queries a second."""
     _show(_actions().evaluate(index, (queries, member, id_column, header), truth, k, plot, device), as_json)
 
@@ -137,11 +167,19 @@ def info(index: Index, plot: Plot = None, as_json: Json = False) -> None:
 
 @app.command()
 def cluster(
-    vectors: Vectors, k: Annotated[int, Option("-k", help="Clusters.")],
-    output: Annotated[Path | None, Option("--output", "-o", help=".npz or .csv; by default VECTORS.clusters.npz.")] = None,
-    metric: Annotated[str, Option(help="l2 or cosine.")] = "l2", seed: Seed = 0, member: Member = None,
-    id_column: IdColumn = None, header: Header = None, device: Device = "auto", as_json: Json = False,
-) -> None:  # fmt: skip
+    vectors: Vectors,
+    k: Annotated[int, Option("-k", help="Clusters.")],
+    output: Annotated[
+        Path | None, Option("--output", "-o", help=".npz or .csv; by default VECTORS.clusters.npz.")
+    ] = None,
+    metric: Annotated[str, Option(help="l2 or cosine.")] = "l2",
+    seed: Seed = 0,
+    member: Member = None,
+    id_column: IdColumn = None,
+    header: Header = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
     """Run k-means, and write the labels and centres."""
     _show(_actions().cluster((vectors, member, id_column, header), k, output, metric, seed, device), as_json)
 

@@ -75,7 +75,7 @@ class IndexShard:
         keys[:] = backend.asarray(limits)[:, None]
         cells = None if probes is None else backend.asarray(probes.astype(np.int64))
         scanned = self._scope(name, allowed).scan(
-            backend.asarray(np.require(queries, requirements="CA")), cells, keys, ids
+            backend.asarray(np.require(queries, requirements=["C", "A"])), cells, keys, ids
         )
         return to_host(keys), to_host(ids), to_host(scanned)
 

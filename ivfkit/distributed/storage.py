@@ -95,7 +95,8 @@ class ShardedStorage:
         return shards.gather([shards.client.submit(train_on, shards.device, train, *samples, pure=False)])[0]
 
     def fit(self) -> Fit:
-        return Fit(*map(sum, zip(*self.shards.each("fit"), strict=True)))
+        sizes, distances, squares = zip(*self.shards.each("fit"), strict=True)
+        return Fit(np.sum(sizes, axis=0), sum(distances), sum(squares))
 
     def add_blocks(self, change: str | None, blocks: list[Block], ids: Sequence[Any]) -> list[Any]:
         """Start tasks that add each block, under its own ids, to the shard with the fewest rows."""

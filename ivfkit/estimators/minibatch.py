@@ -110,7 +110,7 @@ class MiniBatchKMeans(CentroidEstimator):
         self._stream: Stream = stream.moved_by(to_host)
         self._random: np.random.Generator = random
         self._publish(stream.centroids, matrix)
-        vars(self).pop("labels_", None)
+        self.__dict__.pop("labels_", None)
         if self.compute_labels:
             estimate = float(passes.assign(data, stream.centroids)[1])
             self.labels_ = data.labels()

@@ -60,6 +60,7 @@ def write_snapshot(taken: Snapshot, path: Path) -> None:
 
     with replacing(path) as file:
         checksum = 0
+        piece: Any
         for piece in chain([len(header).to_bytes(8, "little"), header], tensors.values(), taken.rows):
             checksum = zlib.crc32(piece, checksum)
             file.write(piece)

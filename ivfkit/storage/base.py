@@ -44,9 +44,6 @@ class Fit(NamedTuple):
     distance_sum: float
     square_sum: float
 
-    def plus(self, other: Fit) -> Fit:
-        return Fit(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))  # type: ignore[operator]
-
 
 class Storage(Protocol):
     partition: Partition

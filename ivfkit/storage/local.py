@@ -171,7 +171,9 @@ class LocalStorage:
     def _grow(self, needed: int) -> None:
         before, self.store = self.store.capacity, self.store.grown(needed)
         capacity = self.store.capacity
-        self._free = np.concatenate([np.arange(capacity - 1, before - 1, -1, np.int32), self._free[: self._free_count]])
+        self._free = np.concatenate(
+            [np.arange(capacity - 1, before - 1, -1, dtype=np.int32), self._free[: self._free_count]]
+        )
         self._free_count = len(self._free)
         self.cell_of = extended(np, self.cell_of, capacity, _FREE)
         self._place_of, self._square_of = (extended(np, old, capacity) for old in (self._place_of, self._square_of))

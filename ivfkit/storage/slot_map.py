@@ -14,7 +14,7 @@ _EMPTY = -1
 
 
 @inner
-def _home(row_id: int, buckets: int) -> int:
+def _home(row_id: int, buckets: int) -> Any:
     mixed = np.uint64(row_id) * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
     return np.int64(mixed >> np.uint64(32)) & (buckets - 1)

@@ -34,10 +34,11 @@ class Stage(NamedTuple):
     neighbours: int  # The most centroids that a row is compared with, after the first round.
     rounds: int
     evening_rounds: int  # The first rounds, after which centroids may move between cells.
+    settled_below: float  # The stage ends at its second round if that moves a smaller share of the rows.
 
 
-# The long early moves need few rows to guide them.
-_STAGES = (Stage(40, 32, 10, 10), Stage(SAMPLE_ROWS_A_CENTROID, 64, 4, 2))
+# The long early moves need few rows to guide them. Only weak clusters repay many rounds on all.
+_STAGES = (Stage(48, 32, 9, 9, 0), Stage(SAMPLE_ROWS_A_CENTROID, 64, 8, 6, 0.15))
 
 
 def default_nlist(rows: int) -> int:
@@ -103,21 +104,28 @@ def _run_stage(
     backend: Backend, stage: Stage, rows: Array, centroids: Array, sums_in: FixedPoint, spherical: bool,
     random: np.random.Generator, bar: Progress,
 ) -> Array:  # fmt: skip
-    nlist, origins, labels, counted = len(centroids), centroids, None, None
+    nlist, origins = len(centroids), centroids
+    labels: Array = None
+    counted: Array = None
     sums = sums_in.zeros(backend, nlist + 1, rows.shape[1])  # The last group takes the outliers.
     for number in range(stage.rounds):
         table = Centroids(backend, centroids, "l2")
         if labels is None or nlist <= _ALWAYS_FULL_UP_TO:
             keys, labels = backend.nearest(table, rows)
+            if nlist > _ALWAYS_FULL_UP_TO:  # Later rounds then read memory in order.
+                order = backend.asarray(np.argsort(to_host(labels), kind="stable"))
+                rows, keys, labels = rows[order], keys[order], labels[order]
         else:
             keys, labels = _nearest_nearby(backend, table, origins, rows, labels, stage.neighbours)
         previous, counted = counted, backend.xp.where(keys <= _outlier_limit(keys), labels, np.int32(nlist))
         sums_in.add(backend, sums, rows, counted, previous=previous)
         centroids = origins = means(backend, *sums_in.totals(sums[:nlist]), centroids, spherical)
+        bar.advance(stage.rows_a_centroid)
+        if number == 1 and int((counted != previous).sum()) < stage.settled_below * len(rows):
+            break
         if number < stage.evening_rounds:
             centroids = _even_out(backend, origins, rows, to_host(counted), to_host(keys), random)
             centroids = _with_directions(unit_rows(backend, centroids)) if spherical else centroids
-        bar.advance(stage.rows_a_centroid)
     return centroids
 
 

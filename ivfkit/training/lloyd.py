@@ -55,7 +55,8 @@ def lloyd(
     On return, `data.labels()` belongs to the centroids returned.
     """
     backend, xp = data.backend, data.backend.xp
-    sums, objectives, settled = sums_in.zeros(backend, *centroids.shape), [], False
+    sums, settled = sums_in.zeros(backend, *centroids.shape), False
+    objectives: list[float] = []
     with Progress("k-means", rounds, progress) as bar:
         while True:
             change, objective, moved = passes.assign(data, centroids, sums_in, resume=bool(objectives))

@@ -59,7 +59,8 @@ def _choose_from(
         weights[pool.priorities.argmin()] = 0
         enough, most = float((weights * keys).sum()) / 2, min(most, size // 10)
 
-    table, picks = Centroids(backend, pool.rows, "cosine" if data.spherical else "l2"), []
+    table = Centroids(backend, pool.rows, "cosine" if data.spherical else "l2")
+    picks: list[int] = []
     while len(picks) < most and (shares := np.cumsum(weights * keys))[-1] > enough:
         candidates = np.searchsorted(shares[:-1], random.random(trials) * shares[-1], side="right")
         outcomes = np.minimum(to_host(backend.distances(table, pool.rows[backend.asarray(candidates)])), keys)

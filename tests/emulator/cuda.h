@@ -124,7 +124,7 @@ inline void order(std::vector<unsigned>& items, unsigned how) {
 inline void run_block(unsigned how) {
   std::vector<unsigned> warps(fibers.size() / 32), lanes(32);
   order(warps, how), order(lanes, how);
-  std::fill(shared.begin(), shared.end(), 0xff);
+  std::fill(shared.begin(), shared.end(), 0xfe);  // A large negative number, as a float or an integer.
   for (Fiber& fiber : fibers) fiber.state = State::READY, prepare(fiber.context, fiber.stack, fiber_main);
   while (failure.empty()) {
     for (unsigned warp : warps)

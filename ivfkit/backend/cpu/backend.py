@@ -33,7 +33,7 @@ class CpuBackend:
     """See `ivfkit.backend.base.Backend`."""
 
     name = "cpu"
-    xp = np
+    xp: Any = np
     scratch_bytes = 32 << 20
 
     def activate(self) -> AbstractContextManager[object]:

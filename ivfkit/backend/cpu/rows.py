@@ -48,7 +48,7 @@ def copy_rows(pages: Any, slots: Any, rows: Any, into_store: bool) -> None:
 def encode(tables: Any, slots: Any, cells: Any, positions: Any, squares: Any, work: Any) -> None:
     """`work` holds two coded records."""
     table, record = tables[0], address_of(work)
-    dim = np.int64(table.dim)
+    dim: Any = np.int64(table.dim)
     unit = record + coded_bytes(dim)
     for r in range(len(slots)):
         ahead = row_address(table.pages, np.int64(slots[min(r + _ROWS_AHEAD, len(slots) - 1)]), dim)

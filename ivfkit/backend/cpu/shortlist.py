@@ -29,7 +29,7 @@ from ivfkit.backend.cpu.simd import (
 from ivfkit.backend.table import BLOCK_ROWS
 
 # Finite, so that the infinite bound of an absent or excluded row never passes.
-NO_THRESHOLD = np.finfo(np.float32).max
+NO_THRESHOLD: Any = np.finfo(np.float32).max
 _BATCH = 128  # Survivors verified and sorted together.
 _MASK_ROWS = 64
 WORK_BYTES = max(4 * SPAN_ROWS, 32 * (_BATCH + 16))
@@ -114,7 +114,7 @@ def _kth_or_above(values: int, count: int, k: int) -> float:
 
 
 @inner
-def _precedes(key: float, row_id: int, other_key: float, other_id: int) -> bool:
+def _precedes(key: float, row_id: int, other_key: float, other_id: int) -> Any:
     # Unsigned, so that id -1 follows every real one.
     return (key < other_key) | ((key == other_key) & (np.uint64(row_id) < np.uint64(other_id)))
 
@@ -204,7 +204,7 @@ def thin(table: Any, job: Any, q: int, keep_at_most: int) -> None:
     """Lower the threshold and drop what it rules out; verify the rest if too many remain."""
     header = job.lists + q * list_bytes(job.capacity)
     lowers, positions, uppers = header + 8, header + 8 + 4 * job.capacity, header + 8 + 8 * job.capacity
-    threshold, count = floats(header)[0], np.int64(ints(header)[1])
+    threshold, count = floats(header)[0], ints(header)[1] + 0  # As int64.
     if count > max(job.k, AT_ONCE):
         _pad(uppers + 4 * count)
         threshold = min(threshold, _kth_or_above(uppers, count, job.k))
