@@ -225,7 +225,7 @@ class IVFIndex:
             numbers = numbers[state.storage.cells_of(numbers) >= 0]
             if len(numbers):
                 state.book.forget(numbers, undo)
-                state.calibration.log.record(numbers, state.storage.count, undo)
+                state.calibration.log.record(numbers, state.storage.count, False, undo)
                 state.storage.change(numbers, None, _NO_IDS, undo, False)
             return len(numbers)
 
@@ -257,7 +257,7 @@ class IVFIndex:
         present = state.storage.cells_of(numbers) >= 0
         if not replace and present.any():
             raise ValueError(f"id {ids[present].tolist()[0]!r} is already in the index; use upsert to replace its row")
-        state.calibration.log.record(numbers, state.storage.count, undo)
+        state.calibration.log.record(numbers, state.storage.count, True, undo)
         state.storage.change(numbers[present], rows, numbers, undo, progress)
         state.extend_baseline(undo)
 

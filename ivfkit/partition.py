@@ -57,11 +57,11 @@ class Partition:
     def cells_of(self, rows: Array) -> np.ndarray:
         return to_host(self.backend.nearest(self.filing, self.prepare(rows))[1])
 
-    def squared_gaps(self, homes: Array, queries: Array, cells: Array) -> Array:
-        """For each pair, the squared distance between centroids `homes[queries]` and `cells`."""
+    def squared_gaps(self, anchors: Array, queries: Array, cells: Array) -> Array:
+        """For each pair, the squared distance between centroids `anchors[queries]` and `cells`."""
         if self.nlist <= _KEEP_GAPS_UP_TO:
-            return self._all_gaps[homes[queries], cells]
-        return self.backend.distances(self.filing, self.centroids[homes])[queries, cells]
+            return self._all_gaps[anchors[queries], cells]
+        return self.backend.distances(self.filing, self.centroids[anchors])[queries, cells]
 
     @cached_property
     def _all_gaps(self) -> Array:

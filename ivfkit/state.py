@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ivfkit.ids import IdBook
-from ivfkit.search.calibration import Calibration, ChangeLog, Panels
+from ivfkit.search.calibration import Calibration, Panels
+from ivfkit.search.history import ChangeLog
 from ivfkit.storage.base import Fit, Storage
 from ivfkit.storage.undo import Undo
 
@@ -26,7 +27,7 @@ class IndexState:
     @classmethod
     def empty(cls, storage: Storage, seed: int) -> IndexState:
         nothing = Fit(np.zeros(storage.partition.nlist, np.int64), 0.0, 0.0)
-        return cls(storage, IdBook(), Calibration(seed, ChangeLog()), nothing)
+        return cls(storage, IdBook(), Calibration(ChangeLog(seed)), nothing)
 
     def extend_baseline(self, undo: Undo) -> None:
         """Centroids trained elsewhere take their baseline from the first rows added."""

@@ -164,8 +164,13 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_an_interruption_at_any_line_changes_nothing(device, scale, change):
     index = filled(X[:8], X[:400], list(map(str, range(400))), metric="cosine", device=device)
-    before = (*index.search_exact(X[:3], 400), index.cell_sizes)
-    watched = ("local.py", "cells.py", "row_store.py", "slot_map.py", "ids.py", "calibration.py", "state.py")
+    selection = index.select(list(map(str, range(0, 400, 2))))
+
+    def answers():
+        return (*index.search_exact(X[:3], 400), *index.search(X[:3], 50, nprobe=8, allow=selection), index.cell_sizes)
+
+    before = answers()
+    watched = ("local.py", "cells.py", "row_store.py", "slot_map.py", "ids.py", "history.py", "state.py")
 
     for stop in itertools.count(0, scale(1, 9)):
         lines = itertools.count()
@@ -185,7 +190,7 @@ def test_an_interruption_at_any_line_changes_nothing(device, scale, change):
             pass
         finally:
             sys.settrace(None)
-        assert_same((*index.search_exact(X[:3], 400), index.cell_sizes), before)
+        assert_same(answers(), before)
     assert stop > 50 and len(index) != 400
 
 

@@ -1,5 +1,7 @@
 """The contract, on random awkward problems, against the float64 reference."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -67,6 +69,13 @@ def test_every_row_sits_in_its_nearest_centroids_cell(device, problem):
     assert_nearest(cells, problem.rows, index.centroids, "cosine" if problem.metric == "cosine" else "l2")
     assert np.isin(cells, np.unique(index.centroids, axis=0, return_index=True)[1]).all()
     np.testing.assert_array_equal(index.cell_sizes, np.bincount(cells, minlength=index.nlist))
+
+
+@settings(max_examples=60)
+@given(problems())
+def test_bisectors_with_further_centroids_drop_no_neighbour(device, problem):
+    with mock.patch("ivfkit.search.exact._CELL_VALUES_AN_ANCHOR", 1):
+        assert_exact_both_ways(problem.index(device), problem.queries, problem.rows, problem.k)
 
 
 @given(problems())

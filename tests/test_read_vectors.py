@@ -148,6 +148,7 @@ def test_ids_in_binary_forms(tmp_path):
         ("0,1,2\n7,7,7\n", "header="),
         (CLEAN.encode("utf-16"), "UTF-8"),
         (CLEAN.replace("w1", "é").encode("latin-1"), "UTF-8"),
+        ("a,1,2\nb,3,4\nTotal,4,6\n", "row 2 is the total"),
         ("a,b\n", "no row"),
     ],
 )

@@ -102,18 +102,20 @@ def test_drift_is_reported_and_retraining_ends_it(device):
     np.testing.assert_array_equal(index.get(range(2000)), np.vstack([X, far]))
 
 
-def test_drift_costs_time_and_not_recall(rows):
-    side = rows[:, 0] > np.median(rows[:, 0])
-    first, later = rows[side], 2 * normal(11_000, 20, 3) - 3
-    index = ivfkit.build(first)
-    index.tune(first[:500] + 0.01)
-    index.add(later[1000:])
-    queries = np.vstack([later[:1000], rows[~side][:100]])
-    got, scanned = measured(index, np.vstack([queries, first[:1000] + 0.3 * normal(1000, 20)]))
-    assert got >= 0.94 and index.health().needs_retrain
-    before = measured(index, queries)[1]
-    index.retrain()
-    assert measured(index, queries)[1] < before and scanned > 0
+@pytest.mark.parametrize("share", [1, 0.2])
+@pytest.mark.parametrize("easy_first", [True, False])
+def test_drift_costs_time_and_not_recall_for_old_or_new_queries(rows, easy_first, share):
+    easy, hard = rows[:12_000], 2 * normal(12_000, 20, 3) - 1
+    first, later = (easy, hard) if easy_first else (hard, easy)
+    index, ids = ivfkit.build(first[2000:], range(10**6, 10**6 + 10_000)), np.arange(int(share * 10_000))
+    index.tune(first[:500])
+    index.add(later[2000:][ids], ids)
+    assert all(measured(index, queries[:2000])[0] >= 0.94 for queries in (first, later))
+    if share == 1:
+        assert index.health().needs_retrain
+        before = measured(index, later[:2000])[1]
+        index.retrain()
+        assert measured(index, later[:2000])[1] < before
 
 
 @pytest.mark.parametrize(("count", "dim"), [(100, 16), (1000, 2), (1000, 16), (1000, 300), (10_000, 8)])

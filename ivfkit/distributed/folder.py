@@ -37,7 +37,7 @@ def write(state: IndexState, shards: Shards, path: str | os.PathLike[str]) -> No
                 own_names = [{n: book.names[n] for n in ids.tolist()} for ids in shards.each("sample_ids", 1.0, 0)]
             tasks = [
                 shards.submit(
-                    number, "save", str(folder / name), state.calibration.seed, book.next_number, own_names[number]
+                    number, "save", str(folder / name), state.calibration.log.seed, book.next_number, own_names[number]
                 )
                 for number, name in enumerate(names)
             ]

@@ -15,7 +15,8 @@ from ivfkit.backend.base import Backend
 from ivfkit.ids import IdBook, check_new
 from ivfkit.inputs import Rows
 from ivfkit.partition import Partition
-from ivfkit.search.calibration import Calibration, ChangeLog, Measured, Panels
+from ivfkit.search.calibration import Calibration, Measured, Panels
+from ivfkit.search.history import ChangeLog
 from ivfkit.search.panel import Panel
 from ivfkit.state import IndexState
 from ivfkit.storage.base import Fit, Storage
@@ -48,7 +49,7 @@ def describe(state: IndexState) -> tuple[dict[str, Any], Tensors]:
     current = {kind: known for kind, known in dict(state.panels).items() if known.version == calibration.log.version}
     header = {
         "metric": partition.metric,
-        "seed": calibration.seed,
+        "seed": calibration.log.seed,
         "next_id": state.book.next_number,
         "changes": calibration.log.version,
         "tuned_at": calibration.tuned_at,
@@ -56,7 +57,11 @@ def describe(state: IndexState) -> tuple[dict[str, Any], Tensors]:
         "baseline": [state.baseline.distance_sum, state.baseline.square_sum],
         "panels": [[*kind, known.rate] for kind, known in current.items()],
     }
-    tensors = {"centroids": partition.host_centroids, "baseline_sizes": state.baseline.sizes}
+    tensors = {
+        "centroids": partition.host_centroids,
+        "baseline_sizes": state.baseline.sizes,
+        "arrivals": calibration.log.arrivals,
+    }
     if calibration.user_queries is not None:
         tensors["user_queries"] = calibration.user_queries
     for number, known in enumerate(current.values()):
@@ -147,5 +152,7 @@ def state_around(
     sums = (real_number("baseline", value) for value in header["baseline"])
     baseline = Fit(_tensor(tensors, "baseline_sizes", np.int64, partition.nlist), *sums)
     trained = None if header["training_rows"] is None else whole_number("training_rows", header["training_rows"])
-    calibration = Calibration(seed, ChangeLog(changes), queries, tuned_at)
+    calibration = Calibration(
+        ChangeLog(seed, changes, _tensor(tensors, "arrivals", np.int64, None, 2)), queries, tuned_at
+    )
     return IndexState(storage, IdBook(next_id, names), calibration, baseline, trained, panels)

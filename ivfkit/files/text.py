@@ -46,6 +46,10 @@ def read_text(request: Request) -> Vectors:
     if layout.promised_rows not in (None, len(vectors)):
         raise ValueError(f"it ends at row {len(vectors)}, but its first line promises {layout.promised_rows} rows")
 
+    is_total = len(labels) > 2 and re.fullmatch(r"(?i)\s*(grand )?(totals?|sum):?\s*", labels[-1])
+    if is_total and np.allclose(vectors[-1], vectors[:-1].sum(axis=0), atol=0.01):
+        raise ValueError(f"row {len(labels) - 1} is the total of the rows above it, not a vector; delete it")
+
     ids = typed_ids(labels) if labels else None
     if layout.id_column is None and (len(set(labels)) < len(labels) or np.array_equal(ids, range(len(labels)))):  # type: ignore[arg-type]
         ids = None  # An index that only counts rows, or repeats, names nothing.

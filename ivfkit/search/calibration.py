@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import array
 import bisect
 import math
 from dataclasses import dataclass, field
@@ -14,15 +13,16 @@ from ivfkit.arrays import to_host
 from ivfkit.ids import distinct
 from ivfkit.inputs import Rows
 from ivfkit.partition import Partition
+from ivfkit.search.history import ChangeLog
 from ivfkit.search.panel import Panel, affected, measure, probe_orders
 from ivfkit.search.results import RecallCurve
 from ivfkit.storage.base import Scope, Storage
-from ivfkit.storage.undo import Undo
 
 _MOST_USER_QUERIES = 2048
 _TOLERANCE = 0.01  # The true recall may fall this far short only by a three-sigma accident.
 _FEWEST_MISSES = 4  # A recall that expects fewer misses than this in the panel cannot be told from 1.
 _USER_QUERIES_OUTDATED_BY = 0.1
+_SMALLEST_GENERATION = 48
 _ENOUGH_USER_QUERIES = 100
 
 
@@ -31,28 +31,6 @@ def panel_shape(k: int) -> tuple[int, int]:
     if k <= 16:
         return (2048, 4) if k <= 4 else (1024, 16)
     return 384, max(128, 1 << (k - 1).bit_length())
-
-
-class ChangeLog:
-    """The ids changed most recently. `version` counts all that ever were."""
-
-    def __init__(self, version: int = 0) -> None:
-        self.version = version
-        self._recent = array.array("q")
-
-    def record(self, ids: np.ndarray, rows: int, undo: Undo) -> None:
-        undo.keep_attributes(self)
-        self.version += len(ids)
-        if len(self._recent) + len(ids) > max(rows // 32, 256):  # By now most of a panel is stale anyway.
-            self._recent = array.array("q")
-        else:
-            recent, length = self._recent, len(self._recent)
-            undo.on_failure(lambda: recent.__delitem__(slice(length, None)))
-            recent.frombytes(ids.tobytes())
-
-    def since(self, version: int) -> np.ndarray | None:
-        missed = self.version - version
-        return distinct(np.array(self._recent[-missed:], np.int64)) if missed <= len(self._recent) else None
 
 
 @dataclass
@@ -71,7 +49,6 @@ Panels = dict[tuple[int, bool], Measured]
 class Calibration:
     """Replaced, never altered, when the centroids or the user's queries change."""
 
-    seed: int
     log: ChangeLog
     user_queries: np.ndarray | None = None  # As the metric compares them.
     tuned_at: int = 0
@@ -80,9 +57,9 @@ class Calibration:
         if not queries.count:
             raise ValueError("tune needs at least one query")
         queries.largest_magnitude(partition.backend)
-        chosen = np.sort(np.random.default_rng(self.seed).permutation(queries.count)[:_MOST_USER_QUERIES])
+        chosen = np.sort(np.random.default_rng(self.log.seed).permutation(queries.count)[:_MOST_USER_QUERIES])
         kept = to_host(partition.prepare(queries.convert(partition.backend, chosen)))
-        return Calibration(self.seed, self.log, kept, self.log.version)
+        return Calibration(self.log, kept, self.log.version)
 
     def nprobe(self, storage: Storage, scope: Scope, panels: Panels, k: int, recall: float) -> int:
         """The least nprobe that reaches `recall` with room for sampling error, or nlist."""
@@ -94,7 +71,8 @@ class Calibration:
         for from_user in sources:
             measured = self._current(storage, scope, panels, k, from_user)
             if (k, recall) not in measured.nprobes:
-                measured.nprobes[k, recall] = _least_nprobe(measured.panel.ranks[:, :k], recall, scope.partition.nlist)
+                ranks, versions = measured.panel.ranks[:, :k], self.log.versions_of(measured.panel.ids)
+                measured.nprobes[k, recall] = _least_nprobe(ranks, versions, recall, scope.partition.nlist)
             needs.append(measured.nprobes[k, recall])
         return max(needs)
 
@@ -128,10 +106,10 @@ class Calibration:
         if self.user_queries is not None and from_user:
             ids = np.full(len(self.user_queries), -1)
         elif old is not None and present is not None and rate == old.rate:
-            drawn = present[hashing.uniform(present, self.seed) < rate]
+            drawn = present[hashing.uniform(present, self.log.seed) < rate]
             ids = distinct(np.concatenate([old.panel.ids[storage.cells_of(old.panel.ids) >= 0], drawn]))
         else:
-            ids = storage.sample_ids(rate, self.seed)
+            ids = storage.sample_ids(rate, self.log.seed)
         queries = self._queries(storage, ids, from_user)
 
         if old is None or changed is None or present is None or not len(old.panel.ids):
@@ -147,15 +125,28 @@ class Calibration:
         return measured
 
 
-def _least_nprobe(ranks: np.ndarray, recall: float, nlist: int) -> int:
-    ranks = ranks[ranks[:, 0] >= 0]
+def _generations(versions: np.ndarray) -> np.ndarray:
+    """Masks of the older and the newer rows, at several cuts. After drift, queries may resemble either."""
+    cuts = distinct(np.sort(versions)[np.array([1, 2, 4, 6, 7]) * len(versions) // 8])
+    masks = np.vstack([versions < cuts[:, None], versions <= cuts[:, None]])
+    masks = np.vstack([masks, ~masks])
+    return masks[masks.sum(axis=1) >= _SMALLEST_GENERATION]
+
+
+def _least_nprobe(ranks: np.ndarray, versions: np.ndarray, recall: float, nlist: int) -> int:
+    ranks, versions = ranks[ranks[:, 0] >= 0], versions[ranks[:, 0] >= 0]
     counts = (ranks >= 0).sum(axis=1)
     if (1 - recall) * counts.sum() < _FEWEST_MISSES:
         return nlist
+    generations = _generations(versions)
+    sizes = generations.sum(axis=1)
 
     def suffices(nprobe: int) -> bool:
         recalls = 1 - (ranks >= nprobe).sum(axis=1) / counts
         error = recalls.std() / math.sqrt(len(recalls))
-        return bool(recalls.mean() - max(error / 2, 3 * error - _TOLERANCE) >= recall)
+        # A small generation's estimate is noisy, and gets the benefit of some doubt.
+        doubt = np.maximum(recalls.std() / np.sqrt(sizes) - _TOLERANCE / 2, 0)
+        overall = recalls.mean() - max(error / 2, 3 * error - _TOLERANCE)
+        return bool(((generations * recalls).sum(axis=1) / sizes + doubt).min(initial=overall) >= recall)
 
     return 1 + bisect.bisect_left(range(1, int(ranks.max()) + 1), True, key=suffices)

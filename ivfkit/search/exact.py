@@ -16,6 +16,9 @@ _ZERO_ROW_KEY = 2.0
 _MANY_CELLS = 8
 _EARLY_SHARE = 0.1
 
+_MORE_ANCHORS = 4
+_CELL_VALUES_AN_ANCHOR = 40_000
+
 
 def search_exact(scope: Scope, queries: Array, k: int, limit: float = np.inf) -> Found:
     """The k best rows whose keys do not exceed `limit`."""
@@ -60,23 +63,33 @@ def _pairs(scope: Scope, mask: Array) -> tuple[Array, Array, Array]:
 def _cells_by_bisector(
     scope: Scope, centroid_keys: Array, homes: Array, home_keys: Array, worst: Array
 ) -> tuple[Array, Array, Array]:
-    """(Query, cell) pairs in reach, with a floor under the keys of the rows that could matter."""
+    """(Query, cell) pairs in reach, with a floor under the keys of the rows that could matter.
+
+    Spoils `centroid_keys`.
+    """
     partition, xp = scope.partition, scope.backend.xp
     margin, tiny = rounding.relative_margin(partition.dim), rounding.length_floor(partition.dim)
     reach = xp.sqrt(xp.maximum(worst, 0)) * (1 + margin) + tiny
-    from_home = xp.sqrt(home_keys) * (1 + margin) + tiny + reach  # No row in reach is farther from home.
-
-    farthest_key = xp.minimum((from_home + reach + tiny) ** 2 * (1 + 2 * margin), _LARGEST).astype(np.float32)
-    mask = centroid_keys <= farthest_key[:, None]
+    farthest_key = (xp.sqrt(home_keys) * (1 + margin) + 2 * (reach + tiny)) ** 2 * (1 + 2 * margin)
+    mask = centroid_keys <= xp.minimum(farthest_key, _LARGEST).astype(np.float32)[:, None]
     zero_rows_matter = partition.metric == "cosine"
     if zero_rows_matter:  # They lie in cell 0, at one key from everything.
         mask[:, 0] |= (worst >= _ZERO_ROW_KEY) & (centroid_keys[:, 0] < np.inf)
     flat, which, cells = _pairs(scope, mask)
+    cell_keys = centroid_keys.ravel()[flat] * np.float64(1 - margin)
 
-    misfiling = margin * from_home**2 + tiny**2
-    excess = centroid_keys.ravel()[flat] * np.float64(1 - margin) - (home_keys * (1 + margin) + misfiling)[which]
-    squared_gaps = partition.squared_gaps(homes, which, cells) * np.float64(1 + margin) + tiny**2
-    floors = xp.maximum(excess, 0) ** 2 / squared_gaps * ((1 - margin) / 4) - tiny**2
+    def bisector_floors(anchors: Array, anchor_keys: Array) -> Array:
+        misfiling = margin * (xp.sqrt(anchor_keys) * (1 + margin) + tiny + reach) ** 2 + tiny**2
+        excess = xp.maximum(cell_keys - (anchor_keys * (1 + margin) + misfiling)[which], 0)
+        squared_gaps = partition.squared_gaps(anchors, which, cells) * np.float64(1 + margin) + tiny**2
+        return excess**2 / squared_gaps * ((1 - margin) / 4) - tiny**2
+
+    floors, everyone = bisector_floors(homes, home_keys), xp.arange(len(homes))
+    # The bisector with any centroid gives a floor. Costly cells repay trying the next nearest too.
+    for _ in range(min(_MORE_ANCHORS, scope.count * partition.dim // (partition.nlist * _CELL_VALUES_AN_ANCHOR))):
+        anchors = centroid_keys.argmin(axis=1)
+        floors = xp.maximum(floors, bisector_floors(anchors, centroid_keys[everyone, anchors].astype(np.float64)))
+        centroid_keys[everyone, anchors] = np.inf
     return which, cells, xp.where(cells == 0, xp.minimum(floors, _ZERO_ROW_KEY), floors) if zero_rows_matter else floors
 
 

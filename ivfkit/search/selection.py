@@ -11,7 +11,7 @@ from ivfkit.storage.base import Scope, Storage
 
 class _Resolved(NamedTuple):
     calibration: Calibration
-    version: int
+    whole: Scope  # Storage replaces this after every change, and after every one that it undid.
     scope: Scope
     panels: Panels
 
@@ -28,10 +28,10 @@ class Selection:
 
     def resolve(self, storage: Storage, book: IdBook, calibration: Calibration) -> tuple[Scope, Panels]:
         """The allowed rows as the index now stands, and the panels that calibrate searches among them."""
-        known, version = self._resolved, calibration.log.version
-        if known is None or known.calibration is not calibration or known.version != version:
+        known, whole = self._resolved, storage.scope(None)
+        if known is None or known.calibration is not calibration or known.whole is not whole:
             panels = known.panels if known is not None and known.calibration is calibration else {}
-            self._resolved = known = _Resolved(calibration, version, storage.scope(book.numbers_of(self.ids)), panels)
+            self._resolved = known = _Resolved(calibration, whole, storage.scope(book.numbers_of(self.ids)), panels)
         return known.scope, known.panels
 
     def __len__(self) -> int:
