@@ -12,6 +12,6 @@ def scramble(values: np.ndarray) -> np.ndarray:
 
 def uniform(numbers: np.ndarray, seed: int) -> np.ndarray:
     """A draw from [0, 1) that belongs to each non-negative int64 under this seed."""
-    salt = scramble(np.array([(seed + 1) % 2**64], np.uint64))
+    salt = np.uint64((seed + 1) * 0xD1342543DE82EF95 % 2**64)
     mixed = scramble(numbers.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + salt)
     return (mixed >> np.uint64(11)).view(np.int64) * 2.0**-53

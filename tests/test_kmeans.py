@@ -72,9 +72,9 @@ def test_the_tolerance_stops_where_scikit_learns_does():
 def test_bounds_kept_between_rounds_change_nothing(monkeypatch, metric, dim, offset):
     rows = blobs(5000, dim, 150, spread=1.5) + np.float32(offset) * np.sign(normal(5000, 1))
     rows[::97] = 0
-    model = KMeans(600, metric=metric, max_iter=8, random_state=0)
+    model = KMeans(1100, metric=metric, max_iter=8, random_state=0)
     pruned = fitted(model.fit(rows))
-    monkeypatch.setattr("ivfkit.backend.cpu.reassign.LEAST_ROW_BYTES", np.inf)
+    monkeypatch.setattr("ivfkit.backend.cpu.reassign._FEWEST_GROUPS", np.inf)
     assert_same(fitted(model.fit(rows)), pruned)
 
 

@@ -18,7 +18,7 @@ def run(data: Data) -> None:
     index, queries, flat = data.index, data.queries, peers.flat(data.base)
     found = index.search_exact(data.judged)
     assert data.recall(found.ids) == 1
-    ours, theirs = race(lambda: index.search_exact(queries), lambda: flat.search(queries, 10))
+    ours, theirs = race(lambda: index.search_exact(queries), lambda: flat.search(queries, 10), repeats=2)
     notes = f"scans {found.rows_scanned.mean() / len(index):.1%} of the rows"
     report(f"{data.name}, exact", ours, "Faiss flat", theirs, _EXACT_GOALS.get(data.name), notes)
     if index.dim <= 8:
@@ -32,7 +32,9 @@ def run(data: Data) -> None:
     counts = np.diff(index.search_radius(data.judged, radius).offsets)
     fewest, most = ((data.truth <= radius * slack).sum(axis=1) for slack in (1 - 1e-5, 1 + 1e-5))
     assert ((fewest <= counts) & (np.minimum(counts, 100) <= most)).all()
-    ours, theirs = race(lambda: index.search_radius(queries, radius), lambda: flat.range_search(queries, radius))
+    ours, theirs = race(
+        lambda: index.search_radius(queries, radius), lambda: flat.range_search(queries, radius), repeats=2
+    )
     report(
         f"{data.name}, radius",
         ours,

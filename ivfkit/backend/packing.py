@@ -9,7 +9,7 @@ from ivfkit.backend.base import Array, Backend
 from ivfkit.backend.table import BLOCK_ROWS, Table, blocks_for, empty_blocks, page_addresses, run_offsets
 
 # Centroids are far apart next to the gaps that matter, so 8-bit codes pay later than for rows.
-_DENSE_UP_TO = 32
+DENSE_UP_TO = 32
 ORIGIN_SAMPLE = 31
 
 
@@ -61,7 +61,7 @@ class Centroids:
         backend, values = self.backend, self.values
         numbers = backend.xp.arange(len(values), dtype=np.int64)
         source = Source(backend.asarray(page_addresses(backend, values)), None, numbers, values)
-        return packed_table(backend, self.metric, values.shape[1] <= _DENSE_UP_TO, source, origins, members, sizes)
+        return packed_table(backend, self.metric, values.shape[1] <= DENSE_UP_TO, source, origins, members, sizes)
 
     def first(self, queries: Array, count: int) -> Array:
         """The numbers of each query's best `count` centroids, in order."""

@@ -25,8 +25,8 @@ class ChangeLog:
     def record(self, ids: np.ndarray, rows_before: int, stored: bool, undo: Undo) -> None:
         undo.keep_attributes(self)
         self.version += len(ids)
-        if rows_before:  # The first rows count as version 0.
-            self._date(ids, _DATED_ROWS / rows_before, stored)
+        if rows_before and stored:  # The first rows count as version 0.
+            self._date(ids, _DATED_ROWS / (rows_before + len(ids) // 2))
         if len(self._recent) + len(ids) > max(rows_before // 32, 256):  # By now most of a panel is stale anyway.
             self._recent = array.array("q")
         else:
@@ -34,13 +34,13 @@ class ChangeLog:
             undo.on_failure(lambda: recent.__delitem__(slice(length, None)))
             recent.frombytes(ids.tobytes())
 
-    def _date(self, ids: np.ndarray, rate: float, stored: bool) -> None:
+    def _date(self, ids: np.ndarray, rate: float) -> None:
         drawn = ids[hashing.uniform(ids, self.seed) < rate]
         if len(drawn):
-            old = self.arrivals[:, 0].copy()
-            kept = self.arrivals[~np.isin(old, drawn) & (hashing.uniform(old, self.seed) < rate)]
-            new = np.column_stack([drawn, np.full(len(drawn), self.version)])
-            self.arrivals = np.vstack([kept, new]) if stored else kept
+            self.arrivals = np.vstack([self.arrivals, np.column_stack([drawn, np.full(len(drawn), self.version)])])
+        if len(self.arrivals) > 4 * _DATED_ROWS:  # Forgotten rows count as the oldest.
+            still_drawn = hashing.uniform(self.arrivals[:, 0].copy(), self.seed) < rate
+            self.arrivals = self.arrivals[still_drawn][-3 * _DATED_ROWS :]
 
     def since(self, version: int) -> np.ndarray | None:
         missed = self.version - version
@@ -50,5 +50,5 @@ class ChangeLog:
         """When each of a panel's ascending ids was stored."""
         versions = np.zeros(len(ids), np.int64)
         known = self.arrivals[np.isin(self.arrivals[:, 0], ids)]
-        versions[np.searchsorted(ids, known[:, 0])] = known[:, 1]
+        np.maximum.at(versions, np.searchsorted(ids, known[:, 0]), known[:, 1])
         return versions

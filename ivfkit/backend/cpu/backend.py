@@ -10,7 +10,7 @@ from ivfkit.arrays import to_host
 from ivfkit.backend.base import Array
 from ivfkit.backend.cpu import dense, distance, reassign, scan, screen, threads
 from ivfkit.backend.cpu import rows as row_passes
-from ivfkit.backend.packing import Centroids, no_results
+from ivfkit.backend.packing import DENSE_UP_TO, Centroids, no_results
 from ivfkit.backend.table import Table
 
 _CACHE_LINE = 64
@@ -21,12 +21,16 @@ _NO_WEIGHTS, _NO_LABELS = np.empty(0, np.float64), np.empty(0, np.int32)
 
 
 def _dense_cost(centroids: np.ndarray) -> float:
-    return (len(centroids) + 4) * (centroids.shape[1] + 2) / 26
+    """Nanoseconds a row, like every cost here fitted on one CPU. A poor fit costs only time."""
+    count, dim = centroids.shape
+    return float(count * (dim + 6) / 30 + dim / 3)
 
 
 def _is_worth_screening(centroids: np.ndarray) -> bool:
-    dim = centroids.shape[1]
-    return dim > 8 and _dense_cost(centroids) > 300 + dim + len(centroids) * (dim + 16) / 110
+    count, dim = centroids.shape
+    if dim <= DENSE_UP_TO:  # That screen is float32 too, and gains only from bounds kept between rounds.
+        return bool(dim > 8 and count >= 512)
+    return bool(_dense_cost(centroids) > 80 + dim + count * (dim + 40) / 110)
 
 
 class CpuBackend:
@@ -110,7 +114,7 @@ class CpuBackend:
         return keys, labels
 
     def nearest_again(self, centroids: Centroids, rows: Array, memo: Any, row_bytes: int) -> tuple[Array, Array, Any]:
-        if not _is_worth_screening(centroids.values) or row_bytes < reassign.LEAST_ROW_BYTES:
+        if not _is_worth_screening(centroids.values) or not reassign.pays(centroids.values, row_bytes):
             return *self.nearest(centroids, rows), None
         if memo is None:
             return reassign.start(centroids, *self.nearest(centroids, rows))

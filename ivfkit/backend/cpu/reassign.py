@@ -18,8 +18,7 @@ from ivfkit.backend.cpu.screen import FORM, LOWEST, OWNER, SPAN_ROWS, code_query
 from ivfkit.backend.cpu.simd import F32, I64, Code, Value, Vector, address_of, emitted, floats, ints, longs
 from ivfkit.backend.packing import Centroids
 
-LEAST_ROW_BYTES = 16
-_MOST_GROUPS = 64
+_FEWEST_GROUPS, _MOST_GROUPS = 6, 64
 _BATCH_ROWS = 256
 _OWN_BYTES = 12 * _BATCH_ROWS
 _POWER_ITERATIONS = 4
@@ -106,15 +105,23 @@ def _reassign(
             shortlist.thin(table, job, q, np.int64(0))
 
 
+def _group_size(centroids: np.ndarray, row_bytes: int) -> int:
+    """Whole tiles. Narrow rows want larger groups, to spread the cost of visiting one."""
+    (count, dim), tile = centroids.shape, 2 * FORM.lanes
+    return int(tile * -(-max(-(-count // min(_MOST_GROUPS, row_bytes // 4)), 4096 // dim) // tile))
+
+
+def pays(centroids: np.ndarray, row_bytes: int) -> bool:
+    return row_bytes >= 4 and len(centroids) >= _FEWEST_GROUPS * _group_size(centroids, row_bytes)
+
+
 def start(centroids: Centroids, keys: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, Memo]:
     """The first round's moves are too long for any bound to outlast, so none is kept."""
     return keys, labels, Memo(centroids.values, labels)
 
 
 def resume(centroids: Centroids, rows: np.ndarray, memo: Memo, row_bytes: int) -> tuple[np.ndarray, np.ndarray, Memo]:
-    values, (count, dim), tile = centroids.values, centroids.values.shape, 2 * FORM.lanes
-    # Narrow rows want larger groups, to spread the cost of visiting one.
-    size = tile * -(-max(-(-count // min(_MOST_GROUPS, row_bytes // 4)), 4096 // dim) // tile)
+    values, (count, dim), size = centroids.values, centroids.values.shape, _group_size(centroids.values, row_bytes)
     order = _neighbourly_order(values, np.arange(count), size) if memo.order is None else memo.order
     table, starts = centroids.table_in_order(order), np.arange(0, count, size)
     old_bounds = np.zeros((len(rows), len(starts)), np.float32) if memo.bounds is None else memo.bounds

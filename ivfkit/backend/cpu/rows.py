@@ -9,6 +9,7 @@ from ivfkit.backend.cpu.distance import TABLE, row_address
 from ivfkit.backend.cpu.jit import entry, inner, reads, writes
 from ivfkit.backend.cpu.screen import code_row, coded_bytes
 from ivfkit.backend.cpu.simd import F32, F64, I32, I64, Code, Value, Vector, address_of, emitted, floats, ints, prefetch
+from ivfkit.backend.table import BLOCK_ROWS
 
 _ROWS_AHEAD = 4
 _ROUNDER = 1.5 * 2**52  # Adding it rounds to an integer, held in the sum's low bits.
@@ -54,6 +55,10 @@ def encode(tables: Any, slots: Any, cells: Any, positions: Any, squares: Any, wo
         ahead = row_address(table.pages, np.int64(slots[min(r + _ROWS_AHEAD, len(slots) - 1)]), dim)
         for line in range(0, min(4 * dim, 1024), 64):
             prefetch(ahead + line)
+        next_block = positions[min(r + 1, len(slots) - 1)] // BLOCK_ROWS
+        if next_block != positions[r] // BLOCK_ROWS:  # A row's codes touch every line of its block.
+            for line in range(0, min(table.block_bytes, 4096), 64):
+                prefetch(table.codes + next_block * table.block_bytes + line)
         row, is_zero = row_address(table.pages, np.int64(slots[r]), dim), False
         if table.norms:
             norm = floats(table.norms)[slots[r]]
