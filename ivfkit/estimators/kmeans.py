@@ -43,7 +43,7 @@ class KMeans(CentroidEstimator):
         with backend.activate(), Undo() as undo:
             undo.keep_attributes(self)
             data, matrix = self._dataset(backend, X, sample_weight, first=True)
-            sums_in, best = passes.survey(data), None
+            sums_in, best = passes.survey(data)[0], None
             for _ in range(self._runs(when_random=10)):
                 run = lloyd(data, self._seeds(data, matrix, random), sums_in, self.max_iter, self.tol, self.progress)
                 if self.verbose:

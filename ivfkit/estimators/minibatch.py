@@ -15,8 +15,9 @@ from ivfkit.training import minibatch, passes
 from ivfkit.training.data import LocalDataset
 from ivfkit.training.lloyd import mean_variance
 from ivfkit.training.minibatch import Schedule, Stream
+from ivfkit.training.sums import FixedPoint
 
-_SEED_ROWS_A_CLUSTER = 12
+_SEED_ROWS_A_CLUSTER = 6
 
 
 class MiniBatchKMeans(CentroidEstimator):
@@ -44,9 +45,9 @@ class MiniBatchKMeans(CentroidEstimator):
             data, matrix = self._dataset(backend, X, sample_weight, first=True)
             assert isinstance(data, LocalDataset)
             size = min(self.batch_size, data.count)
-            sums_in = passes.survey(data, size)
+            all_sums_in, sums_in = passes.survey(data, size)
             seeds = self._best_seeds(data, matrix, random)
-            least_shift = self.tol * self._variance(data, seeds) if self.tol else 0.0
+            least_shift = self.tol * self._variance(data, seeds, all_sums_in) if self.tol else 0.0
             steps = self.max_iter * data.count // size
             schedule = Schedule(size, steps, self.max_no_improvement, least_shift, self.reassignment_ratio)
             stream, objectives = minibatch.fit(data.shard, seeds, sums_in, schedule, random, self.progress)
@@ -55,6 +56,8 @@ class MiniBatchKMeans(CentroidEstimator):
             if self.verbose:
                 for number, objective in enumerate(self.objectives_, 1):
                     print(f"Minibatch step {number}/{steps}: mean batch inertia: {objective}")
+            if self.compute_labels:
+                stream = minibatch.settle(stream, data, all_sums_in)
             total_weight = data.count if data.shard.host_weights is None else data.shard.host_weights.sum()
             self._finish(stream, data, matrix, random, objectives[-1] * total_weight)
         return self
@@ -66,7 +69,7 @@ class MiniBatchKMeans(CentroidEstimator):
             undo.keep_attributes(self)
             data, matrix = self._dataset(backend, X, sample_weight, first)
             assert isinstance(data, LocalDataset)
-            sums_in = passes.survey(data)
+            sums_in = passes.survey(data)[0]
             if first:
                 random, self.n_steps_ = np.random.default_rng(seed_from(self.random_state)), 0
                 stream = Stream.starting_at(backend, self._best_seeds(data, matrix, random))
@@ -99,8 +102,8 @@ class MiniBatchKMeans(CentroidEstimator):
         trials = [self._seeds(data, matrix, random) for _ in range(self._runs(when_random=3))]
         return trials[0] if len(trials) == 1 else min(trials, key=lambda seeds: float(passes.assign(data, seeds)[1]))
 
-    def _variance(self, data: LocalDataset, seeds: Array) -> float:
-        sums_in, anchor = passes.survey(data), seeds[:1]
+    def _variance(self, data: LocalDataset, seeds: Array, sums_in: FixedPoint) -> float:
+        anchor = seeds[:1]
         sums, objective, _ = passes.assign(data, anchor, sums_in)
         return float(mean_variance(anchor, *sums_in.totals(sums), objective))
 

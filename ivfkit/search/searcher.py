@@ -15,7 +15,7 @@ DEFAULT_RECALL = 0.95
 EXACT, EVERY_ROW = 0, -1  # In place of an nprobe.
 
 _ROWS_NOT_WORTH_CALIBRATING = 2048
-_ROWS_A_CELL_NOT_WORTH_PROBING = 24
+_ROWS_A_CELL_NOT_WORTH_PROBING = 8
 
 
 def check_effort(nprobe: Any, recall: Any) -> tuple[int | None, float]:

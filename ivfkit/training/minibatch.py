@@ -70,6 +70,12 @@ def _revive(stream: Stream, batch: Dataset, starved_below: float, random: np.ran
     return replace(stream, weights_at_revival=stream.weights, rows_since_revival=0)
 
 
+def settle(stream: Stream, data: Dataset, sums_in: FixedPoint) -> Stream:
+    """One Lloyd round, which rids each centroid of the rows it was given while still far from its place."""
+    totals, weights = sums_in.totals(passes.assign(data, stream.centroids, sums_in)[0])
+    return stream.redirected(data.backend, means(data.backend, totals, weights, stream.centroids, data.spherical))
+
+
 @dataclass(frozen=True)
 class Schedule:
     batch_size: int

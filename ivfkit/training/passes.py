@@ -42,12 +42,12 @@ def check_rows(data: Dataset) -> None:
     data.run(_survey, _greatest)
 
 
-def survey(data: Dataset, summed_rows: int = 0) -> FixedPoint:
-    """Check every row, and choose a format for summing them all, or `summed_rows` of them unweighted."""
+def survey(data: Dataset, batch_rows: int = 1) -> tuple[FixedPoint, FixedPoint]:
+    """Check every row, and choose formats for summing them all, and for an unweighted batch of them."""
     raw_largest, largest, smallest, heaviest, lightest = data.run(_survey, _greatest)
     check_scale(raw_largest, "the training data")
-    weights = (1, 1) if summed_rows else (heaviest, -lightest)
-    return FixedPoint.covering(largest, -smallest, summed_rows or data.count, *weights)
+    whole = FixedPoint.covering(largest, -smallest, data.count, heaviest, -lightest)
+    return whole, FixedPoint.covering(largest, -smallest, batch_rows)
 
 
 def _assign(
