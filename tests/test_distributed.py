@@ -21,7 +21,7 @@ CHUNKS = ((1000, 0, 37, 3963, 1000), (5, 7))
 
 def start(workers):
     cluster = LocalCluster(
-        n_workers=workers, threads_per_worker=1, host="127.0.0.1", dashboard_address=None, silence_logs=50
+        n_workers=workers, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0", silence_logs=50
     )
     return Client(cluster)
 

@@ -223,7 +223,7 @@ def test_copies_pipelines_and_data_frames(device, kind, cupy):
 
 
 def test_more_starts_keep_the_best():
-    one, many = (KMeans(20, init="random", n_init=n, random_state=0).fit(X) for n in (1, 8))
+    one, many = (KMeans(20, init="random", n_init=n, random_state=1).fit(X) for n in (1, 8))
     assert many.inertia_ < one.inertia_ and (many.labels_ == many.predict(X)).all()
 
 

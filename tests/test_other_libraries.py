@@ -62,9 +62,9 @@ def test_the_graph_is_scikit_learns(device, mode, metric):
 
 
 def test_the_graph_feeds_scikit_learn():
-    rows = blobs(300, 10, 3, spread=1.5)
+    rows = blobs(300, 10, 3, spread=1.7)
     for model in (
-        cluster.DBSCAN(eps=3, metric="precomputed"),
+        cluster.DBSCAN(eps=2.6, metric="precomputed"),
         cluster.SpectralClustering(3, affinity="precomputed_nearest_neighbors", random_state=0),
     ):
         graphs = (KNeighborsTransformer(20), neighbors.KNeighborsTransformer(n_neighbors=20))

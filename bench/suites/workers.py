@@ -25,7 +25,7 @@ def _times(data: Data, rows: object, index: ivfkit.IVFIndex) -> list[float]:
 def run(data: Data) -> None:
     times = [_times(data, data.base, data.index)]
     for count in (1, 2):
-        cluster = LocalCluster(n_workers=count, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
+        cluster = LocalCluster(n_workers=count, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0")
         with cluster, Client(cluster) as client:
             addresses, parts = sorted(client.nthreads()), np.array_split(data.base, 8)
             futures = [client.scatter(part, workers=[addresses[n % count]]) for n, part in enumerate(parts)]

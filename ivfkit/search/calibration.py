@@ -17,6 +17,7 @@ from ivfkit.search.history import ChangeLog
 from ivfkit.search.panel import Panel, affected, measure, probe_orders
 from ivfkit.search.results import RecallCurve
 from ivfkit.storage.base import Scope, Storage
+from ivfkit.training.cells import sample_size
 
 _MOST_USER_QUERIES = 2048
 _TOLERANCE = 0.01  # The true recall may fall this far short only by a three-sigma accident.
@@ -72,7 +73,8 @@ class Calibration:
             measured = self._current(storage, scope, panels, k, from_user)
             if (k, recall) not in measured.nprobes:
                 ranks, versions = measured.panel.ranks[:, :k], self.log.versions_of(measured.panel.ids)
-                measured.nprobes[k, recall] = _least_nprobe(ranks, versions, recall, scope.partition.nlist)
+                aim = recall if from_user else 1 - (1 - recall) / _flattery(storage, k)
+                measured.nprobes[k, recall] = _least_nprobe(ranks, versions, aim, scope.partition.nlist)
             needs.append(measured.nprobes[k, recall])
         return max(needs)
 
@@ -123,6 +125,15 @@ class Calibration:
                     whole[stale] = piece
         panels[depth, from_user] = measured = Measured(panel, self.log.version, rate)
         return measured
+
+
+def _flattery(storage: Storage, k: int) -> float:
+    """How many times more an unseen query misses than a stored row, which may have trained the centroids.
+
+    For training rows, it measured 1.0 to 1.2 at k = 1 and 1.0 to 1.07 at k = 10, on real and generated data.
+    """
+    trained_share = sample_size(storage.count, storage.partition.nlist) / storage.count
+    return 1 + trained_share * (0.1 if k <= 4 else 0.05)
 
 
 def _generations(versions: np.ndarray) -> np.ndarray:
