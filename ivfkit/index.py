@@ -186,7 +186,7 @@ class IVFIndex:
         return selection.resolve(state.storage, state.book, state.calibration)
 
     def _nprobe_for(self, scope: Scope, panels: Panels, queries: int, k: int, recall: float, allow: Any) -> int:
-        if searcher.is_narrow(scope, allow is not None) and (recall < 1 or allow is not None):
+        if searcher.is_narrow(scope, self._state.storage.scope(None)) and (recall < 1 or allow is not None):
             return searcher.EVERY_ROW
         if recall == 1 or 4 * k > scope.count or not queries:
             return searcher.EXACT

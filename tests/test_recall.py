@@ -73,6 +73,12 @@ def test_recall_holds_under_filters(rows, share):
         assert measured(index, rows[20_000:], allow=index.select(order[: int(share * 20_000)]))[0] >= 0.94
 
 
+def test_a_filter_in_one_region_is_exact_for_queries_from_anywhere(rows):
+    index = ivfkit.build(rows)
+    region = index.select(index.search_exact(rows[0], 2500).ids[0])
+    assert measured(index, 3 * normal(300, 20), allow=region)[0] == 1
+
+
 def test_earlier_searches_do_not_affect_later_ones(rows):
     searched, quiet = (filled(rows[:60], rows[:9600]) for _ in range(2))
     selections = [index.select(range(0, 20_000, 2)) for index in (searched, quiet)]

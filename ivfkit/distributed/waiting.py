@@ -1,5 +1,6 @@
 """Waiting for tasks without hanging when their workers are gone."""
 
+import contextlib
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -27,13 +28,15 @@ def gather(client: Any, futures: Sequence[Any], shard_addresses: Sequence[str] =
     while True:
         try:
             for future in futures:
-                distributed.wait(future, _POLL_SECONDS)
+                with contextlib.suppress(TimeoutError):
+                    distributed.wait(future, _POLL_SECONDS)
                 if future.status == "error":
                     future.result()
-            if all(future.status == "finished" for future in futures):
-                return [future.result(_SECONDS_WITHOUT_WORKERS) for future in futures]
-        except TimeoutError:
-            pass
+                if future.status != "finished":
+                    break
+            else:
+                with contextlib.suppress(TimeoutError):  # A result can still be lost on its way here.
+                    return [future.result(_SECONDS_WITHOUT_WORKERS) for future in futures]
         except (distributed.KilledWorker, distributed.CancelledError) as error:
             check_workers(client, shard_addresses)
             raise LostWorkerError(f"a worker was lost with data that cannot be computed again ({error!r})") from error

@@ -40,7 +40,17 @@ def take(state: IndexState) -> Snapshot:
     if state.book.names is not None:
         text = json.dumps(state.book.ids_of(ids).tolist(), ensure_ascii=False)
         tensors["names"] = np.frombuffer(text.encode("utf-8", "surrogatepass"), np.uint8)
-    return Snapshot(header, tensors, map(to_host, chunks))
+    return Snapshot(header, tensors, _on_host(state.storage.backend, chunks))
+
+
+def _on_host(backend: Backend, chunks: Iterator[Any]) -> Iterator[np.ndarray]:
+    """Whoever takes the chunks may have made another GPU current."""
+    while True:
+        with backend.activate():
+            chunk = next(map(to_host, chunks), None)
+        if chunk is None:
+            return
+        yield chunk
 
 
 def describe(state: IndexState) -> tuple[dict[str, Any], Tensors]:

@@ -16,6 +16,7 @@ EXACT, EVERY_ROW = 0, -1  # In place of an nprobe.
 
 _ROWS_NOT_WORTH_CALIBRATING = 2048
 _ROWS_A_CELL_NOT_WORTH_PROBING = 8
+_ONE_REGION = 0.25
 
 
 def check_effort(nprobe: Any, recall: Any) -> tuple[int | None, float]:
@@ -29,10 +30,16 @@ def check_effort(nprobe: Any, recall: Any) -> tuple[int | None, float]:
     return None, recall
 
 
-def is_narrow(scope: Scope, filtered: bool) -> bool:
-    """Whether scanning every eligible row costs less than choosing among them."""
-    sparse = filtered and scope.count <= _ROWS_A_CELL_NOT_WORTH_PROBING * scope.partition.nlist
-    return sparse or scope.count <= _ROWS_NOT_WORTH_CALIBRATING
+def is_narrow(scope: Scope, whole: Scope) -> bool:
+    """Whether to scan every eligible row rather than choose among them."""
+    if scope.count <= _ROWS_NOT_WORTH_CALIBRATING:
+        return True
+    # Few queries lie near a filter that keeps to one region. For the rest, the probe order says
+    # little: it saves few rows, and a recall estimated on some queries does not carry over to others.
+    return scope is not whole and (
+        scope.count <= _ROWS_A_CELL_NOT_WORTH_PROBING * scope.partition.nlist
+        or scope.effective_cells < _ONE_REGION * whole.effective_cells
+    )
 
 
 def search(scope: Scope, queries: Rows, k: int, nprobe: int, progress: bool | None) -> Found:

@@ -32,6 +32,11 @@ class Scope(ABC):
         """Entry p - 1 is the least number of eligible rows that p cells can hold."""
         return list(np.cumsum(np.sort(self.eligible)).tolist())
 
+    @cached_property
+    def effective_cells(self) -> float:
+        """How many even cells would spread the eligible rows as widely."""
+        return float(1 / ((self.eligible / self.count) ** 2).sum())
+
     @abstractmethod
     def scan(self, queries: Array, probes: Array | None, keys: Array, ids: Array) -> Array:
         """As `Backend.scan`, except that no probes means every eligible row, whatever its cell."""
