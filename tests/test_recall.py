@@ -75,8 +75,9 @@ def test_recall_holds_under_filters(rows, share):
 
 def test_a_filter_in_one_region_is_exact_for_queries_from_anywhere(rows):
     index = ivfkit.build(rows)
-    region = index.select(index.search_exact(rows[0], 2500).ids[0])
-    assert measured(index, 3 * normal(300, 20), allow=region)[0] == 1
+    near = index.search(rows[0], len(rows) // 10, nprobe=1)  # Whole cells around one row.
+    region = index.select(near.ids[0])
+    assert measured(index, 3 * normal(300, 20), allow=region) == (1, len(region))
 
 
 def test_earlier_searches_do_not_affect_later_ones(rows):
