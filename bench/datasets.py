@@ -22,12 +22,15 @@ _NLIST = {"photosift": 1024, "glove100": 1024, "fashion": 256}
 _CACHE = Path(os.environ.get("IVFKIT_DATA", Path.home() / ".cache/ivfkit-data"))
 
 
+def cache_path(name: str, *inputs: np.ndarray) -> Path:
+    """Where to keep the outcome of slow work that is not being timed."""
+    _CACHE.mkdir(parents=True, exist_ok=True)
+    return _CACHE / f"{name}_{hashlib.sha256(b''.join(rows[::7].tobytes() for rows in inputs)).hexdigest()[:12]}"
+
+
 def cached(name: str, inputs: tuple[np.ndarray, ...], compute: Callable[[], np.ndarray]) -> np.ndarray:
-    """For slow work that is not being timed."""
-    digest = hashlib.sha256(b"".join(rows[::7].tobytes() for rows in inputs)).hexdigest()[:12]
-    path = _CACHE / f"{name}_{digest}.npy"
+    path = cache_path(name, *inputs).with_suffix(".npy")
     if not path.exists():
-        _CACHE.mkdir(parents=True, exist_ok=True)
         np.save(path, compute())
     return np.load(path)
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
+Side = Callable[[], object] | tuple[Callable[[], object], Callable[[], object]]  # A call, or a set-up and a call.
+
 BATCHES = {10_000: 10_000, 100: 2000, 1: 1000}  # Batch size: queries timed.
 
 
@@ -22,15 +24,26 @@ def machine() -> str:
     return f"{model[1] if model else platform.processor()} ({binding.get_host_cpu_name()}; {', '.join(extensions)})"
 
 
-def timed(call: Callable[[], object]) -> float:
+def timed(side: Side) -> float:
+    if isinstance(side, tuple):
+        side[0]()
+        side = side[1]
     start = time.perf_counter()
-    call()
+    side()
     return time.perf_counter() - start
 
 
-def race(*sides: Callable[[], object], repeats: int = 3) -> list[float]:
-    """Each side's best time. The sides take turns, and the first turn doubles as the warm-up."""
-    return np.min([[timed(side) for side in sides] for _ in range(repeats)], axis=0).tolist()
+def race(*sides: Side, repeats: int = 3, within: float | None = None) -> list[float]:
+    """Each side's best time. The sides take turns, and the first turn doubles as the warm-up.
+
+    With `within`, turns go on for that many seconds, and one that takes ten times as long is the only one.
+    """
+    turns, start = [], time.perf_counter()
+    while True:
+        turns.append([timed(side) for side in sides])
+        spent = time.perf_counter() - start
+        if (len(turns) >= repeats and spent >= (within or 0)) or (within and spent > 10 * within):
+            return np.min(turns, axis=0).tolist()
 
 
 def in_batches(search: Callable[[np.ndarray], object], queries: np.ndarray, size: int) -> Callable[[], object]:

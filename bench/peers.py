@@ -13,11 +13,14 @@ def ivf_flat(centroids: np.ndarray, base: np.ndarray, metric: int = faiss.METRIC
     return index
 
 
-def trained(base: np.ndarray, description: str) -> faiss.Index:
-    index = faiss.index_factory(base.shape[1], description)
+def filled(index: faiss.Index, base: np.ndarray) -> faiss.Index:
     index.train(base)
     index.add(base)
     return index
+
+
+def trained(base: np.ndarray, description: str) -> faiss.Index:
+    return filled(faiss.index_factory(base.shape[1], description), base)
 
 
 def flat(base: np.ndarray) -> faiss.Index:

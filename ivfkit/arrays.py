@@ -90,9 +90,15 @@ def check_widths(widths: np.ndarray, first_row: int = 0) -> None:
 def like(template: Array, result: Array) -> Array:
     """`result`, moved to where `template` lives."""
     if isinstance(template, np.ndarray):
-        return to_host(result)
+        return result if type(result) is np.ndarray else to_host(result)
     with template.device:
         return sys.modules["cupy"].asarray(result)
+
+
+def full_like(template: Array, shape: tuple[int, ...], value: float) -> Array:
+    """An array of `template`'s type that lives where it does."""
+    xp = np if isinstance(template, np.ndarray) else sys.modules["cupy"]
+    return xp.full(shape, value, template.dtype)
 
 
 def to_host(array: Array) -> np.ndarray:

@@ -7,10 +7,11 @@ import numpy as np
 
 from ivfkit.arrays import as_array, check_widths, like, to_host
 from ivfkit.backend.base import Array, Backend
+from ivfkit.rounding import LARGEST_MAGNITUDE
 
 MAX_DIM = 65_536
-LARGEST_MAGNITUDE = float(np.float32(1e16))
 SMALLEST_SCALE = float(np.float32(1e-15))
+_FLOAT32 = np.dtype(np.float32)
 
 
 def spans(count: int, length: int) -> Iterator[slice]:
@@ -45,7 +46,7 @@ class Rows:
 
     def __init__(self, value: Any, name: str = "x", dim: int | None = None) -> None:
         """Where `dim` is known, a vector counts as one row."""
-        array = numeric_array(value, name)
+        array = value if type(value) is np.ndarray and value.dtype is _FLOAT32 else numeric_array(value, name)
         if array.ndim == 1 and dim is not None:
             array = array.reshape(1, -1) if len(array) else array.reshape(0, dim)
         if array.ndim != 2:
@@ -67,17 +68,21 @@ class Rows:
     def chunks(self, backend: Backend, extra_row_bytes: int = 0) -> Iterator[slice]:
         return spans(self.count, backend.scratch_bytes // (4 * self.dim + extra_row_bytes))
 
-    def convert(self, backend: Backend, part: slice | np.ndarray) -> Array:
-        """Some rows as contiguous float32 on the backend's device, unchecked."""
+    def as_float32(self, backend: Backend, part: slice | np.ndarray) -> Array:
+        """Some rows, contiguous and unchecked. Those on the host stay there, and others go to the backend."""
         if not isinstance(self.array, np.ndarray):
             with self.array.device:
                 rows = self.array[part] if self.offset is None else self.array[part] - like(self.array, self.offset)
             return backend.xp.ascontiguousarray(backend.asarray(rows), np.float32)
         rows = self.array[part] if self.offset is None else self.array[part] - self.offset
-        if rows.dtype != np.float32 or not (rows.flags.c_contiguous and rows.flags.aligned):
-            with np.errstate(over="ignore"):
-                rows = np.array(rows, np.float32, order="C")
-        return backend.asarray(rows)
+        if rows.dtype == _FLOAT32 and (flags := rows.flags).c_contiguous and flags.aligned:
+            return rows
+        with np.errstate(over="ignore"):
+            return np.array(rows, np.float32, order="C")
+
+    def convert(self, backend: Backend, part: slice | np.ndarray) -> Array:
+        """`as_float32`, on the backend's device."""
+        return backend.asarray(self.as_float32(backend, part))
 
     def measure(self, backend: Backend, part: slice) -> tuple[Array, float, float]:
         """`convert`, checked, with the largest and smallest non-zero magnitude."""
@@ -107,9 +112,3 @@ def check_scale(largest: float, name: str) -> None:
             f"the largest magnitude in {name} is {largest:.3g}, below 1e-15, where float32 distances vanish; "
             "scale the data up"
         )
-
-
-def unit_rows(backend: Backend, rows: Array) -> Array:
-    """Rows divided by their norms; zero rows stay zero."""
-    norms = backend.norms(rows)
-    return rows / backend.xp.where(norms > 0, norms, np.float32(np.inf))[:, None]

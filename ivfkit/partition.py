@@ -8,7 +8,7 @@ import numpy as np
 from ivfkit.arrays import to_host
 from ivfkit.backend.base import Array, Backend
 from ivfkit.backend.packing import Centroids
-from ivfkit.inputs import Rows, check_scale, unit_rows
+from ivfkit.inputs import Rows, check_scale
 from ivfkit.precision import check_rounding
 
 _KEEP_GAPS_UP_TO = 1024
@@ -52,7 +52,7 @@ class Partition:
 
     def prepare(self, rows: Array) -> Array:
         """Rows as the metric compares them."""
-        return unit_rows(self.backend, rows) if self.metric == "cosine" else rows
+        return self.backend.unit_rows(rows) if self.metric == "cosine" else rows
 
     def cells_of(self, rows: Array) -> np.ndarray:
         return to_host(self.backend.nearest(self.filing, self.prepare(rows))[1])

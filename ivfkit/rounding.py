@@ -1,9 +1,10 @@
-"""Margins that cover float32 rounding. docs/exactness.md derives them."""
+"""The range of float32 that is used, and margins that cover its rounding. docs/exactness.md derives them."""
 
 import math
 
 UNIT_ROUNDOFF = 2.0**-24
 SMALLEST_NORMAL = 2.0**-126
+LARGEST_MAGNITUDE = 10_000_000_272_564_224.0  # 1e16 as a float32. No squared distance overflows.
 
 
 def relative_margin(dim: int) -> float:

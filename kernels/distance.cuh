@@ -13,6 +13,17 @@ __device__ __forceinline__ unsigned team_or(unsigned bits) {
   return across_lanes(team_lanes(), 4, 1, bits, [](unsigned a, unsigned b) { return a | b; });
 }
 
+// In double, where no float square overflows or underflows.
+__device__ __forceinline__ float team_norm(const float* row, int dim) {
+  double sum = 0.0;
+  for (int i = threadIdx.x % TEAM; i < dim; i += TEAM) sum += (double)row[i] * row[i];
+  const double length = sqrt(across_lanes(team_lanes(), 4, 1, sum, [](double a, double b) { return a + b; }));
+  return length >= 0x1p-126 ? (float)length : 0.0f;
+}
+
+// A component of a unit vector, or of zeros if the norm is 0.
+__device__ __forceinline__ float divided(float value, float norm) { return __fdiv_rn(value, norm == 0.0f ? infinity() : norm); }
+
 __device__ __forceinline__ float team_key(const Table& table, const float* query, int slot) {
   const float* row = stored_row(table.pages, slot, table.dim);
   const int lane = threadIdx.x % TEAM;

@@ -1,28 +1,38 @@
-// Where one round's (query, cell) pairs lie once they are grouped by cell.
+// Where a scan's (query, cell) pairs lie once they are grouped.
+//
+// A query's probes fall into stages: its first cell, the next three, and the rest. A group is the
+// pairs of one stage and one cell, so that earlier stages can tighten the thresholds of later ones.
 #ifndef IVFKIT_PLAN_CUH
 #define IVFKIT_PLAN_CUH
 #include "tile.cuh"
 
-// Three running totals over the cells, each of `cells + 1` values that start at zero.
+constexpr int LAST_STAGE_FROM = 4;
+constexpr int ENTRY_TOTALS = 0, TILE_TOTALS = 1, MASK_TOTALS = 2, TOTALS = 3;
+
+__device__ __forceinline__ int stage_of(int column) { return (column > 0) + (column >= LAST_STAGE_FROM); }
+
+// With no probes, every query scans cell 0.
+__device__ __forceinline__ int cell_of(const long long* probes, long long pair) { return probes ? (int)probes[pair] : 0; }
+
+__device__ __forceinline__ int group_of(const Table& table, int column, int cell) {
+  return stage_of(column) * table.cells + cell;
+}
+
+// The groups that hold the first `columns` probes.
+__device__ __forceinline__ int groups_in(const Table& table, int columns) {
+  return columns ? (stage_of(columns - 1) + 1) * table.cells : 0;
+}
+
+// Running totals over the groups, interleaved, that start at zero and end with the grand totals.
 struct Plan {
   const long long* totals;
-  int cells;
 
-  __device__ __forceinline__ int first_entry(int cell) const { return (int)totals[cell]; }
-  __device__ __forceinline__ int first_tile(int cell) const { return (int)totals[cells + 1 + cell]; }
+  __device__ __forceinline__ int first_entry(int group) const { return (int)totals[TOTALS * group + ENTRY_TOTALS]; }
+  __device__ __forceinline__ int first_tile(int group) const { return (int)totals[TOTALS * group + TILE_TOTALS]; }
 
   // A pair has one word of survivor bits for each chunk of its cell.
-  __device__ __forceinline__ long long first_mask(const Table& table, int cell, int rank) const {
-    return totals[2 * (cells + 1) + cell] + (long long)rank * chunks_in(table.sizes[cell]);
-  }
-
-  __device__ __forceinline__ int cell_of_tile(int tile) const {
-    int low = 0, high = cells;
-    while (high - low > 1) {
-      const int middle = (low + high) / 2;
-      if (first_tile(middle) <= tile) low = middle; else high = middle;
-    }
-    return low;
+  __device__ __forceinline__ long long first_mask(int group, int rank, int chunks) const {
+    return totals[TOTALS * group + MASK_TOTALS] + (long long)rank * chunks;
   }
 };
 

@@ -18,14 +18,33 @@ magnitudes(const float* values, long long count, unsigned* extremes) {
   if (threadIdx.x % 32 == 0) atomicMax(extremes, largest), atomicMax(extremes + 1, complement);
 }
 
-// One team a row, in double, where no float square overflows or underflows.
-extern "C" __global__ void __launch_bounds__(THREADS) row_norms(const float* rows, int count, int dim, float* norms) {
+// One team a row. Writes whichever of `norms` and `units` is given.
+extern "C" __global__ void __launch_bounds__(THREADS)
+normalise_rows(const float* rows, int count, int dim, float* norms, float* units) {
   const long long row = thread_number() / TEAM;
   if (row >= count) return;
-  double sum = 0.0;
-  for (int i = threadIdx.x % TEAM; i < dim; i += TEAM) sum += (double)rows[row * dim + i] * rows[row * dim + i];
-  const double length = sqrt(across_lanes(team_lanes(), 4, 1, sum, [](double a, double b) { return a + b; }));
-  if (threadIdx.x % TEAM == 0) norms[row] = length >= 0x1p-126 ? (float)length : 0.0f;
+  const float norm = team_norm(rows + row * dim, dim);
+  if (norms && threadIdx.x % TEAM == 0) norms[row] = norm;
+  for (int i = threadIdx.x % TEAM; units && i < dim; i += TEAM) units[row * dim + i] = divided(rows[row * dim + i], norm);
+}
+
+// One warp a row: count the values within its limit. Given `ends`, the running total of those counts, list them.
+extern "C" __global__ void __launch_bounds__(THREADS)
+list_within(const float* values, int rows, int columns, const float* limits, long long* counts, const long long* ends,
+            long long* flat, long long* places) {
+  const long long row = thread_number() / 32;
+  if (row >= rows) return;
+  const int lane = threadIdx.x % 32;
+  int before = 0;
+  for (int first = 0; first < columns; first += 32) {
+    const long long at = row * columns + first + lane;
+    const bool passes = first + lane < columns && values[at] <= limits[row];
+    const unsigned passing = warp_sum((unsigned)passes << lane);
+    const int place = before + __popc(passing & ((1u << lane) - 1));
+    if (ends && passes) flat[ends[row] - counts[row] + place] = at, places[ends[row] - counts[row] + place] = place;
+    before += __popc(passing);
+  }
+  if (!ends && lane == 0) counts[row] = before;
 }
 
 // One warp a row. Copies bits, so that subnormal values are kept.
@@ -52,7 +71,7 @@ encode_rows(Table table, const int* slots, const int* cells, const int* position
   int* target = words_of(table, position);
   const Coded coded = code_vector(
       table, table.words,
-      [&](int i) { return __fsub_rn(!table.norms ? row[i] : norm == 0.0f ? 0.0f : __fdiv_rn(row[i], norm), origin[i]); },
+      [&](int i) { return __fsub_rn(table.norms ? divided(row[i], norm) : row[i], origin[i]); },
       [&](int w, int word) { target[w * BLOCK_ROWS] = word; });
   if (threadIdx.x % 32) return;
   int* scalars = target + table.words * BLOCK_ROWS;

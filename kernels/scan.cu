@@ -1,79 +1,28 @@
-// The grouped scan. A round groups its pairs by cell, codes them, and screens each cell for 32
-// queries at a time against thresholds that stay frozen, leaving one survivor bit a row.
+// The screen: each cell against 32 coded queries at a time, under thresholds that stay frozen
+// for the launch, leaving one survivor bit a row.
 #include "plan.cuh"
 
-// One thread a pair: its rank among its cell's pairs, or -1 if there is nothing to scan.
-extern "C" __global__ void __launch_bounds__(THREADS)
-rank_pairs(Table table, const long long* probes, int pairs, int* counts, int* ranks) {
-  const long long pair = thread_number();
-  if (pair >= pairs) return;
-  const long long cell = probes[pair];
-  ranks[pair] = cell >= 0 && table.eligible[cell] ? atomicAdd(counts + cell, 1) : -1;
-}
-
-struct PlanMemory {
-  long long sums[3][THREADS];
-};
-static_assert(sizeof(PlanMemory) <= SHARED_BYTES, "too much shared memory");
-
-// One block. Each thread totals a stretch of cells, then writes it after the stretches before.
-extern "C" __global__ void __launch_bounds__(THREADS) plan_round(Table table, const int* counts, long long* totals) {
-  PlanMemory& memory = shared_memory<PlanMemory>();
-  const int me = threadIdx.x, stretch = (table.cells + THREADS) / THREADS;
-  const int first = me * stretch, last = min(first + stretch, table.cells + 1);
-  const auto amount = [&](int kind, int cell) -> long long {
-    if (cell == table.cells) return 0;
-    if (kind == 2) return (long long)counts[cell] * chunks_in(table.sizes[cell]);
-    return kind == 1 ? (counts[cell] + TILE_QUERIES - 1) / TILE_QUERIES : counts[cell];
-  };
-  for (int kind = 0; kind < 3; ++kind) {
-    long long sum = 0;
-    for (int cell = first; cell < last; ++cell) sum += amount(kind, cell);
-    memory.sums[kind][me] = sum;
-  }
-  __syncthreads();
-  for (int kind = 0; kind < 3 && first < last; ++kind) {
-    long long sum = 0;
-    for (int before = 0; before < me; ++before) sum += memory.sums[kind][before];
-    for (int cell = first; cell < last; ++cell) {
-      totals[(long long)kind * (table.cells + 1) + cell] = sum;
-      sum += amount(kind, cell);
-    }
-  }
-}
-
-// One warp a pair.
-extern "C" __global__ void __launch_bounds__(THREADS)
-code_pairs(Table table, const float* queries, const long long* probes, const int* ranks, int pairs, int width,
-           const long long* totals, int* words, float* terms, int* owners) {
-  const long long pair = thread_number() / 32;
-  if (pair >= pairs || ranks[pair] < 0) return;
-  const int cell = (int)probes[pair], query = (int)(pair / width);
-  const int entry = Plan{totals, table.cells}.first_entry(cell) + ranks[pair];
-  code_query(table, queries + (long long)query * table.dim, cell, {words, terms, pairs}, entry);
-  if (threadIdx.x % 32 == 0) owners[entry] = query;
-}
-
-// The block's share of the work: `splits` blocks divide the chunks of each tile.
+// The block's share of the tiles of the probes `from` to `to`: `splits` blocks divide the chunks of each tile.
 struct Share {
-  int cell, first_rank, members, first_entry, first_chunk;
+  int group = 0, cell = 0, first_rank = 0, members = 0, first_entry = 0, first_chunk = 0;
 
-  __device__ __forceinline__ Share(Plan plan, int splits) {
-    const int tile = blockIdx.x / splits;
-    cell = plan.cell_of_tile(tile);
-    first_rank = (tile - plan.first_tile(cell)) * TILE_QUERIES;
-    first_entry = plan.first_entry(cell) + first_rank;
-    members = min(TILE_QUERIES, plan.first_entry(cell + 1) - first_entry);  // None for a surplus block.
+  __device__ __forceinline__ Share(const Table& table, Plan plan, const int* tile_groups, int from, int to, int splits) {
+    const int tile = plan.first_tile(groups_in(table, from)) + blockIdx.x / splits;
+    if (tile >= plan.first_tile(groups_in(table, to))) return;  // A surplus block has no members.
+    group = tile_groups[tile], cell = group % table.cells;
+    first_rank = (tile - plan.first_tile(group)) * TILE_QUERIES;
+    first_entry = plan.first_entry(group) + first_rank;
+    members = min(TILE_QUERIES, plan.first_entry(group + 1) - first_entry);
     first_chunk = blockIdx.x % splits * WARPS + threadIdx.x / 32;
   }
 };
 
-// For a round of one cell a query: `buckets[query][32 splits]` get the upper bounds of distinct rows.
+// From each query's first cell, `buckets[query][32 splits]` get the upper bounds of distinct rows.
 extern "C" __global__ void __launch_bounds__(THREADS)
-seed_buckets(Table table, const long long* totals, int* words, float* terms, const int* owners, int pairs, int splits,
-             float* buckets) {
-  const Share share(Plan{totals, table.cells}, splits);
-  if (share.members <= 0) return;
+seed_buckets(Table table, const long long* totals, int* words, float* terms, const int* owners, const int* tile_groups,
+             int pairs, int splits, float* buckets) {
+  const Share share(table, Plan{totals}, tile_groups, 0, 1, splits);
+  if (!share.members) return;
   const Tile tile(table, {words, terms, pairs}, share.first_entry, share.members, share.cell);
   float lowest[LANE_QUERIES];
   int lowest_at[LANE_QUERIES];
@@ -104,17 +53,20 @@ __device__ __forceinline__ unsigned transpose_nibbles(unsigned bits) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-screen_cells(Table table, const long long* totals, int* words, float* terms, const int* owners, int pairs, int splits,
-             const float* thresholds, unsigned* masks) {
-  const Plan plan = {totals, table.cells};
-  const Share share(plan, splits);
-  if (share.members <= 0) return;
+screen_cells(Table table, const long long* totals, int* words, float* terms, const int* owners, const int* tile_groups,
+             int pairs, int from, int to, int splits, const float* seeds, int k, const float* keys, unsigned* masks) {
+  const Plan plan = {totals};
+  const Share share(table, plan, tile_groups, from, to, splits);
+  if (!share.members) return;
   const Tile tile(table, {words, terms, pairs}, share.first_entry, share.members, share.cell);
   float limits[LANE_QUERIES];
 #pragma unroll
-  for (int i = 0; i < LANE_QUERIES; ++i) limits[i] = fminf(thresholds[owners[tile.entry(i)]], NO_THRESHOLD);
+  for (int i = 0; i < LANE_QUERIES; ++i) {
+    const long long query = owners[tile.entry(i)];
+    limits[i] = fminf(keys[query * k + k - 1], seeds ? seeds[query] : NO_THRESHOLD);
+  }
   const int member = tile_member(threadIdx.x % 32 / 4);
-  const long long first_mask = plan.first_mask(table, share.cell, share.first_rank + member);
+  const long long first_mask = plan.first_mask(share.group, share.first_rank + member, tile.chunks());
   for (int chunk = share.first_chunk; chunk < tile.chunks(); chunk += splits * WARPS) {
     unsigned bits = 0;
     tile.bound(chunk, [&](int i, int r, float lower) { bits |= lower <= limits[i] ? 1u << (LANE_ROWS * i + r) : 0u; });

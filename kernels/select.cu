@@ -2,24 +2,25 @@
 #include "distance.cuh"
 #include "plan.cuh"
 
-// One warp a query: lower its threshold to the k-th least of its buckets, found bit by bit.
+// One warp a query: its seed is the k-th least of its buckets, found bit by bit.
 extern "C" __global__ void __launch_bounds__(THREADS)
-seed_thresholds(const float* buckets, const int* ranks, int queries, int count, int k, float* thresholds) {
+seed_thresholds(const float* buckets, const int* ranks, int queries, int width, int count, int k, float* seeds) {
   const long long query = thread_number() / 32;
-  if (query >= queries || ranks[query] < 0) return;
+  if (query >= queries) return;
+  const int filled = ranks[query * width] < 0 ? 0 : count;
   const auto flip = [](unsigned bits, bool negative) { return negative ? ~bits : bits ^ 0x80000000u; };
   unsigned kth = 0xffffffffu;  // In an encoding that orders like the floats.
   for (int bit = 31; bit >= 8; --bit) {  // The last bits stay high, which only loosens the threshold.
     const unsigned trial = kth ^ 1u << bit;
     int below = 0;
-    for (int i = threadIdx.x % 32; i < count; i += 32) {
+    for (int i = threadIdx.x % 32; i < filled; i += 32) {
       const int bits = __float_as_int(buckets[query * count + i]);
       below += flip(bits, bits < 0) <= trial;
     }
     if (warp_sum(below) >= k) kth = trial;
   }
   const float found = __int_as_float(flip(kth, kth < 0x80000000u));  // NaN if it is infinite.
-  if (threadIdx.x % 32 == 0 && found < thresholds[query]) thresholds[query] = found;
+  if (threadIdx.x % 32 == 0) seeds[query] = found < NO_THRESHOLD ? found : NO_THRESHOLD;
 }
 
 constexpr int QUEUE = 256;
@@ -60,27 +61,27 @@ __device__ __forceinline__ void merge_finds(MergeMemory& memory, float* keys, lo
     if (memory.places[i] < k) keys[memory.places[i]] = memory.keys[i], ids[memory.places[i]] = memory.ids[i];
 }
 
-// One block a query. Warps take its cells, and lanes their mask words. When the queue fills,
-// threads keep their place and go on after it has been merged.
+// One block a query. Warps take its probes `from` to `to`, and lanes their mask words. When the
+// queue fills, threads keep their place and go on after it has been merged.
 extern "C" __global__ void __launch_bounds__(THREADS)
 merge_survivors(Table table, const float* queries, const long long* probes, const int* ranks, int width,
-                const long long* totals, const unsigned* masks, int k, float* all_keys, long long* all_ids,
-                float* thresholds) {
+                const long long* totals, int from, int to, const unsigned* masks, int k, float* all_keys,
+                long long* all_ids) {
   MergeMemory& memory = shared_memory<MergeMemory>();
-  const Plan plan = {totals, table.cells};
+  const Plan plan = {totals};
   const long long query = blockIdx.x;
   float* keys = all_keys + query * k;
   long long* ids = all_ids + query * k;
 
-  const int sharers = width >= WARPS ? 32 : THREADS;  // Threads to a cell.
-  int column = (int)threadIdx.x / sharers - THREADS / sharers, chunk = 0, chunks = 0, start = 0;
+  const int sharers = to - from >= WARPS ? 32 : THREADS;  // Threads to a cell.
+  int column = from + (int)threadIdx.x / sharers - THREADS / sharers, chunk = 0, chunks = 0, start = 0;
   const unsigned* words = masks;
   unsigned bits = 0;
   bool overflowed;
   do {
     if (threadIdx.x == 0) memory.queued = memory.kept = 0;
     __syncthreads();
-    while (column < width) {
+    while (column < to) {
       if (bits) {
         const int at = atomicAdd(&memory.queued, 1);
         if (at >= QUEUE) break;
@@ -91,10 +92,10 @@ merge_survivors(Table table, const float* queries, const long long* probes, cons
       chunk += sharers;
       if (chunk >= chunks) {
         column += THREADS / sharers, chunk = threadIdx.x % sharers, chunks = 0;
-        if (column >= width || ranks[query * width + column] < 0) continue;
-        const int cell = (int)probes[query * width + column];
-        words = masks + plan.first_mask(table, cell, ranks[query * width + column]);
+        if (column >= to || ranks[query * width + column] < 0) continue;
+        const int cell = cell_of(probes, query * width + column);
         chunks = chunks_in(table.sizes[cell]), start = table.starts[cell] * BLOCK_ROWS;
+        words = masks + plan.first_mask(group_of(table, column, cell), ranks[query * width + column], chunks);
       }
       if (chunk < chunks) bits = words[chunk];
     }
@@ -113,5 +114,4 @@ merge_survivors(Table table, const float* queries, const long long* probes, cons
     if (memory.kept) merge_finds(memory, keys, ids, k);
     __syncthreads();
   } while (overflowed);
-  if (threadIdx.x == 0) thresholds[query] = fminf(thresholds[query], keys[k - 1]);
 }

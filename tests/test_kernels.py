@@ -60,8 +60,8 @@ def test_each_dot_product_form_that_this_cpu_can_run(form, tmp_path):
         dot.runnable_forms = lambda: [{form}]
         from tests import workout
         workout.run("cpu")
-        from ivfkit.backend.cpu import screen
-        assert screen.FORM == {form}
+        from ivfkit.backend.cpu import coding
+        assert coding.FORM == {form}
     """
     run_python(code, NUMBA_CACHE_DIR=str(tmp_path))
 

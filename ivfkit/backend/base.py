@@ -8,13 +8,22 @@ vectors, and 2 where either is zero), and the negated inner product for ip.
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 if TYPE_CHECKING:
     from ivfkit.backend.packing import Centroids
     from ivfkit.backend.table import Table
 
 Array: TypeAlias = Any  # numpy.ndarray or cupy.ndarray
+
+
+REFUSED = -1  # In place of the fewest rows scanned.
+
+
+class Found(NamedTuple):
+    keys: Array
+    ids: Array
+    rows_scanned: Array
 
 
 class Backend(Protocol):
@@ -42,6 +51,9 @@ class Backend(Protocol):
     def norms(self, rows: Array) -> Array:
         """Each row's float32 length, or 0 where that would be subnormal."""
 
+    def unit_rows(self, rows: Array) -> Array:
+        """Rows divided by their norms; zero rows stay zero."""
+
     def read_rows(self, pages: Array, slots: Array, rows: Array) -> None:
         """Fill `rows` from the int32 `slots` of a paged store."""
 
@@ -63,10 +75,24 @@ class Backend(Protocol):
     def scan(self, table: Table, queries: Array, probes: Array | None, keys: Array, ids: Array) -> Array:
         """Merge the rows of the probed cells into each query's best `keys` and `ids`, in place.
 
-        `probes` is int64 (queries, width), padded on the right with -1; None means cell 0.
+        `probes` is int64 (queries, width), with -1 for no cell; None means cell 0.
         `keys` and `ids` are (queries, k), ascending by key and then id, with id -1 last among
         equals: so a finite key beside id -1 acts as an inclusive limit.
         Returns the number of eligible rows in each query's cells.
+        """
+
+    def search(self, centroids: Table, table: Table, queries: Array, nprobe: int, k: int) -> tuple[Found, int]:
+        """A whole search in one step: `scan` the centroids for `nprobe` cells, then those cells for k rows.
+
+        `queries` are neither normalised nor checked. They may be on the host, and then so are the results.
+        Also returns the fewest rows scanned for any query; or `REFUSED`, with void results, if a query
+        holds NaN or a magnitude above `rounding.LARGEST_MAGNITUDE`.
+        """
+
+    def within(self, values: Array, limits: Array) -> tuple[Array, Array, int]:
+        """The float32 `values`, (rows, columns), that are at most their row's limit.
+
+        Returns their ascending int64 flat indices, each one's place among its row's, and the most in a row.
         """
 
     def sum_rows(

@@ -80,6 +80,11 @@ class Table:
         return float((sizes * sizes).sum() / max(sizes.sum(), 1))
 
     @cached_property
+    def largest_sizes(self) -> np.ndarray:
+        """Entry p - 1 is the most rows that p cells hold."""
+        return np.cumsum(np.sort(self.host_sizes)[::-1])
+
+    @cached_property
     def descriptor(self) -> np.ndarray:
         """The table as one host record of addresses and sizes."""
         arrays = (getattr(self, name) for name in _ADDRESSED)
@@ -89,6 +94,10 @@ class Table:
         shape = (len(self.host_sizes), self.dim, words, self.dense, METRIC_CODES[self.metric], block_bytes)
         margins = (rounding.relative_margin(self.dim), rounding.length_floor(self.dim))
         return np.array([(*addresses, *shape, *margins)], DESCRIPTOR)
+
+    @cached_property
+    def descriptor_address(self) -> int:
+        return self.descriptor.ctypes.data
 
 
 def empty_blocks(backend: Backend, count: int, dim: int, dense: bool) -> tuple[Array, Array, Array]:

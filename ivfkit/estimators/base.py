@@ -14,7 +14,7 @@ from ivfkit.arrays import as_array, is_dask_array, like, to_host
 from ivfkit.backend.base import Array, Backend
 from ivfkit.backend.packing import Centroids
 from ivfkit.estimators.validation import checked_matrix, checked_weights, choose_offset, result_dtype
-from ivfkit.inputs import Rows, unit_rows
+from ivfkit.inputs import Rows
 from ivfkit.training import passes, seeding
 from ivfkit.training.data import Dataset, LocalDataset, Shard
 
@@ -39,7 +39,7 @@ class Model:
             table = Centroids(backend, backend.asarray(self.centroids), self.metric)
             for part in rows.chunks(backend, 8 * shape[1] if distances else 32):
                 chunk = rows.read(backend, part)
-                chunk = unit_rows(backend, chunk) if self.metric == "cosine" else chunk
+                chunk = backend.unit_rows(chunk) if self.metric == "cosine" else chunk
                 if distances:
                     keys = backend.distances(table, chunk)
                     found = keys * np.float32(0.5) if self.metric == "cosine" else backend.xp.sqrt(keys)
@@ -164,7 +164,7 @@ class CentroidEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clust
         centroids = given.read(backend, slice(0, given.count)).copy()
         if data.spherical and not backend.norms(centroids).all():
             raise ValueError("init holds a zero centre, which has no direction for the cosine metric")
-        return unit_rows(backend, centroids) if data.spherical else centroids
+        return backend.unit_rows(centroids) if data.spherical else centroids
 
     def _publish(self, centroids: Array, matrix: Any) -> None:
         centres = to_host(centroids)

@@ -13,8 +13,9 @@ import numpy as np
 from ivfkit.files.request import Request, Vectors
 from ivfkit.files.text_layout import NUMBER, Layout, detect, records
 from ivfkit.ids import LARGEST_ID
-from ivfkit.inputs import LARGEST_MAGNITUDE, Rows
+from ivfkit.inputs import Rows
 from ivfkit.precision import check_rounding
+from ivfkit.rounding import LARGEST_MAGNITUDE
 
 _SAMPLE_LINES = 60
 _PLAIN_INTEGER = re.compile(r"0|[1-9][0-9]{0,18}")

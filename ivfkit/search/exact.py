@@ -1,11 +1,13 @@
 """Exact search: visit every cell that a bound cannot rule out. docs/exactness.md has the proofs."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ivfkit import rounding
-from ivfkit.backend.base import Array
+from ivfkit.backend.base import Array, Found
 from ivfkit.backend.packing import no_results
-from ivfkit.search.probing import Found, further_cells, scan_more
+from ivfkit.search.probing import further_cells, scan_more
 from ivfkit.storage.base import Scope
 
 PAIR_BYTES = 40
@@ -18,6 +20,16 @@ _EARLY_SHARE = 0.1
 
 _MORE_ANCHORS = 4
 _CELL_VALUES_AN_ANCHOR = 40_000
+
+
+class Pairs(NamedTuple):
+    """The (query, cell) pairs in reach."""
+
+    flat: Array  # Places in a (queries, nlist) matrix.
+    queries: Array
+    cells: Array
+    places: Array  # Places in a (queries, width) matrix of probes.
+    width: int
 
 
 def search_exact(scope: Scope, queries: Array, k: int, limit: float = np.inf) -> Found:
@@ -38,32 +50,30 @@ def search_exact(scope: Scope, queries: Array, k: int, limit: float = np.inf) ->
 
     worst = xp.minimum(keys[:, -1], _LARGEST).astype(np.float64)
     if partition.metric == "ip":
-        which, cells, floors, nearest = _cells_by_radius(scope, queries, centroid_keys, worst)
+        pairs, floors, nearest = _cells_by_radius(scope, queries, centroid_keys, worst)
     else:
-        which, cells, floors = _cells_by_bisector(scope, centroid_keys, homes, home_keys, worst)
+        pairs, floors = _cells_by_bisector(scope, centroid_keys, homes, home_keys, worst)
         nearest = 0.0
     del centroid_keys
 
-    if len(cells) > _MANY_CELLS * len(queries):
-        early = floors <= (nearest + _EARLY_SHARE * (worst - nearest))[which]
-        _visit(scope, queries, found, which[early], cells[early])
-        floors[early] = np.inf
-    needed = floors <= xp.minimum(keys[:, -1], _LARGEST)[which]
-    _visit(scope, queries, found, which[needed], cells[needed])
+    if len(floors) > _MANY_CELLS * len(queries):
+        early = floors <= (nearest + _EARLY_SHARE * (worst - nearest))[pairs.queries]
+        _visit(scope, queries, found, pairs, early)
+        floors = xp.where(early, np.inf, floors)
+    _visit(scope, queries, found, pairs, floors <= xp.minimum(keys[:, -1], _LARGEST)[pairs.queries])
     return found
 
 
-def _pairs(scope: Scope, mask: Array) -> tuple[Array, Array, Array]:
-    """The flat index, query and cell of each true entry."""
-    flat = scope.backend.xp.flatnonzero(mask)
-    which = flat // scope.partition.nlist
-    return flat, which, flat - which * scope.partition.nlist
+def _pairs_within(scope: Scope, values: Array, limits: Array) -> Pairs:
+    flat, places, width = scope.backend.within(values, scope.backend.xp.minimum(limits, _LARGEST).astype(np.float32))
+    queries = flat // scope.partition.nlist
+    return Pairs(flat, queries, flat - queries * scope.partition.nlist, queries * width + places, width)
 
 
 def _cells_by_bisector(
     scope: Scope, centroid_keys: Array, homes: Array, home_keys: Array, worst: Array
-) -> tuple[Array, Array, Array]:
-    """(Query, cell) pairs in reach, with a floor under the keys of the rows that could matter.
+) -> tuple[Pairs, Array]:
+    """The pairs in reach, each with a floor under the keys of the rows that could matter.
 
     Spoils `centroid_keys`.
     """
@@ -71,11 +81,8 @@ def _cells_by_bisector(
     margin, tiny = rounding.relative_margin(partition.dim), rounding.length_floor(partition.dim)
     reach = xp.sqrt(xp.maximum(worst, 0)) * (1 + margin) + tiny
     farthest_key = (xp.sqrt(home_keys) * (1 + margin) + 2 * (reach + tiny)) ** 2 * (1 + 2 * margin)
-    mask = centroid_keys <= xp.minimum(farthest_key, _LARGEST).astype(np.float32)[:, None]
-    zero_rows_matter = partition.metric == "cosine"
-    if zero_rows_matter:  # They lie in cell 0, at one key from everything.
-        mask[:, 0] |= (worst >= _ZERO_ROW_KEY) & (centroid_keys[:, 0] < np.inf)
-    flat, which, cells = _pairs(scope, mask)
+    # Under cosine, zero rows lie in cell 0 at key 2 from everything. A reach that long takes in every cell.
+    flat, which, cells, *_ = pairs = _pairs_within(scope, centroid_keys, farthest_key)
     cell_keys = centroid_keys.ravel()[flat] * np.float64(1 - margin)
 
     def bisector_floors(anchors: Array, anchor_keys: Array) -> Array:
@@ -90,27 +97,24 @@ def _cells_by_bisector(
         anchors = centroid_keys.argmin(axis=1)
         floors = xp.maximum(floors, bisector_floors(anchors, centroid_keys[everyone, anchors].astype(np.float64)))
         centroid_keys[everyone, anchors] = np.inf
-    return which, cells, xp.where(cells == 0, xp.minimum(floors, _ZERO_ROW_KEY), floors) if zero_rows_matter else floors
+    if partition.metric == "cosine":
+        floors = xp.where(cells == 0, xp.minimum(floors, _ZERO_ROW_KEY), floors)
+    return pairs, floors
 
 
-def _cells_by_radius(scope: Scope, queries: Array, centroid_keys: Array, worst: Array) -> tuple[Array, ...]:
+def _cells_by_radius(scope: Scope, queries: Array, centroid_keys: Array, worst: Array) -> tuple[Pairs, Array, Array]:
     """The same for inner products, with each query's lowest floor."""
     backend, partition = scope.backend, scope.partition
     margin, tiny = rounding.relative_margin(partition.dim), rounding.length_floor(partition.dim)
     radii = backend.asarray(scope.radii) * (1 + 2 * margin) + (2 * margin * partition.centroid_norms + 2 * tiny)
     floors = centroid_keys - (backend.norms(queries) + tiny)[:, None] * radii
-    flat, which, cells = _pairs(scope, floors <= worst[:, None])
-    return which, cells, floors.ravel()[flat], backend.xp.minimum(floors.min(axis=1), worst)
+    pairs = _pairs_within(scope, floors, worst)
+    return pairs, floors.ravel()[pairs.flat], backend.xp.minimum(floors.min(axis=1), worst)
 
 
-def _visit(scope: Scope, queries: Array, found: Found, which: Array, cells: Array) -> None:
-    """Scan (query, cell) pairs that are sorted by query."""
-    if not len(cells):
-        return
-    xp = scope.backend.xp
-    counts = xp.bincount(which, minlength=len(queries))
-    busy = xp.flatnonzero(counts)
-    filled = xp.arange(int(counts.max())) < counts[busy][:, None]
-    probes = xp.full(filled.shape, -1, np.int64)
-    probes[filled] = cells
-    scan_more(scope, queries, found, busy, probes)
+def _visit(scope: Scope, queries: Array, found: Found, pairs: Pairs, chosen: Array) -> None:
+    if pairs.width:
+        xp = scope.backend.xp
+        probes = xp.full(len(queries) * pairs.width, -1, np.int64)
+        probes[pairs.places] = xp.where(chosen, pairs.cells, -1)
+        found.rows_scanned[:] += scope.scan(queries, probes.reshape(len(queries), -1), found.keys, found.ids)

@@ -15,8 +15,8 @@ from ivfkit.arrays import to_host
 from ivfkit.backend.base import Array
 from ivfkit.backend.packing import Centroids
 from ivfkit.inputs import spans
+from ivfkit.search.batches import in_batches
 from ivfkit.search.exact import PAIR_BYTES, search_exact
-from ivfkit.search.probing import in_batches
 from ivfkit.storage.base import Scope, Storage
 
 _TWIN_ALLOWANCES = (1, 16, 256)
@@ -44,6 +44,8 @@ def measure(storage: Storage, scope: Scope, ids: np.ndarray, queries: Array, dep
     neighbours, reach = np.full((count, depth), -1, np.int64), np.full(count, np.inf, np.float32)
     pending = np.arange(count)
     for allowance in _TWIN_ALLOWANCES:
+        if not len(pending):
+            break
         batch, k = queries[backend.asarray(pending)], depth + allowance
         found = in_batches(
             backend, len(batch), PAIR_BYTES * scope.partition.nlist, k,
@@ -57,8 +59,6 @@ def measure(storage: Storage, scope: Scope, ids: np.ndarray, queries: Array, dep
         neighbours[pending] = np.take_along_axis(np.where(skipped, -1, found_ids), first, axis=1)
         reach[pending] = np.take_along_axis(np.where(skipped, np.inf, keys), first[:, -1:], axis=1)[:, 0]
         pending = pending[(neighbours[pending, -1] < 0) & (found_ids[:, -1] >= 0)]
-        if not len(pending):
-            break
 
     cells = storage.cells_of(neighbours.ravel()).reshape(neighbours.shape)
     ranks = np.empty(neighbours.shape, np.int32)

@@ -1,44 +1,15 @@
 """Approximate search: the k best rows of the first max(nprobe, p) cells, where p cells hold k rows."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 
-from ivfkit.backend.base import Array, Backend
+from ivfkit.backend.base import Array, Found
 from ivfkit.backend.packing import no_results
-from ivfkit.inputs import spans
-from ivfkit.progress import Progress
+from ivfkit.inputs import Rows, spans
 from ivfkit.storage.base import Scope
 
 PROBE_BYTES = 32  # Scratch for each (query, cell) pair while cells are chosen.
-
-
-class Found(NamedTuple):
-    keys: Array
-    ids: Array
-    rows_scanned: Array
-
-
-def in_batches(
-    backend: Backend,
-    count: int,
-    query_bytes: int,
-    k: int,
-    search: Callable[[slice], Found],
-    progress: bool | None = False,
-) -> Found:
-    """Run `search` over as many queries at a time as scratch memory allows."""
-    length = backend.scratch_bytes // (query_bytes + 12 * k)
-    if 0 < count <= length and not progress:
-        return search(slice(0, count))
-    found = Found(*no_results(backend, count, k), backend.xp.zeros(count, np.int64))
-    with Progress("Searching", count, progress) as bar:
-        for part in spans(count, length):
-            for whole, piece in zip(found, search(part), strict=True):
-                whole[part] = piece
-            bar.advance(part.stop - part.start)
-    return found
 
 
 def search_all(scope: Scope, queries: Array, k: int) -> Found:
@@ -46,9 +17,18 @@ def search_all(scope: Scope, queries: Array, k: int) -> Found:
     return Found(keys, ids, scope.scan(queries, None, keys, ids))
 
 
-def search_probes(scope: Scope, queries: Array, k: int, nprobe: int) -> Found:
-    keys, ids = no_results(scope.backend, len(queries), k)
-    found = Found(keys, ids, scope.scan(queries, _first_cells(scope, queries, nprobe), keys, ids))
+def search_probes(scope: Scope, rows: Rows, part: slice, k: int, nprobe: int) -> Found:
+    """Takes the caller's own queries, so that the usual search is one step of the backend."""
+    backend, partition, found = scope.backend, scope.partition, None
+    if nprobe < partition.nlist and scope.table is not None:
+        found, fewest = backend.search(partition.probing.table, scope.table, rows.as_float32(backend, part), nprobe, k)
+        if fewest >= k:
+            return found
+    queries = partition.prepare(rows.read(backend, part))  # Names any query that was refused.
+    if found is None:
+        keys, ids = no_results(backend, len(queries), k)
+        found = Found(keys, ids, scope.scan(queries, _first_cells(scope, queries, nprobe), keys, ids))
+    found = Found(*map(backend.asarray, found))
     for short, probes in further_cells(scope, queries, found.rows_scanned, k, nprobe):
         scan_more(scope, queries, found, short, probes)
     return found

@@ -2,13 +2,16 @@
 
 from typing import Any
 
+import numpy as np
+
 from ivfkit.arguments import real_number, whole_number
-from ivfkit.backend.base import Array
+from ivfkit.arrays import full_like
+from ivfkit.backend.base import Array, Found
 from ivfkit.backend.packing import no_results
 from ivfkit.inputs import Rows
 from ivfkit.progress import Progress
 from ivfkit.search import exact, probing, radius
-from ivfkit.search.probing import Found
+from ivfkit.search.batches import in_batches
 from ivfkit.storage.base import Scope
 
 DEFAULT_RECALL = 0.95
@@ -48,15 +51,17 @@ def search(scope: Scope, queries: Rows, k: int, nprobe: int, progress: bool | No
     pair_bytes = probing.PROBE_BYTES * nprobe if nprobe > 0 else exact.PAIR_BYTES * partition.nlist
 
     def answer(part: slice) -> Found:
-        batch = partition.prepare(queries.read(backend, part))
         if nprobe > 0:
-            return probing.search_probes(scope, batch, depth, nprobe)
+            return probing.search_probes(scope, queries, part, depth, nprobe)
+        batch = partition.prepare(queries.read(backend, part))
         return (exact.search_exact if nprobe == EXACT else probing.search_all)(scope, batch, depth)
 
-    found = probing.in_batches(backend, queries.count, pair_bytes + 4 * partition.dim, depth, answer, progress)
+    if not queries.count:
+        return Found(*no_results(backend, 0, k), backend.xp.zeros(0, np.int64))
+    found = in_batches(backend, queries.count, pair_bytes + 4 * partition.dim, depth, answer, progress)
     if depth == k:
         return found
-    keys, ids = no_results(backend, queries.count, k)
+    keys, ids = full_like(found.keys, (queries.count, k), np.inf), full_like(found.ids, (queries.count, k), -1)
     keys[:, :depth], ids[:, :depth] = found.keys, found.ids
     return Found(keys, ids, found.rows_scanned)
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ivfkit.backend.base import Array, Backend
+from ivfkit.backend.table import Table
 from ivfkit.partition import Partition
 from ivfkit.storage.undo import Undo
 
@@ -21,6 +22,8 @@ MAX_ROWS = 1_500_000_000  # On one device: positions, spare room included, are i
 
 class Scope(ABC):
     """The rows that a search may return, as they stood at one moment."""
+
+    table: Table | None = None  # The rows by cell, if they are all on this device.
 
     def __init__(self, partition: Partition, eligible: np.ndarray, radii: np.ndarray) -> None:
         self.partition, self.backend = partition, partition.backend

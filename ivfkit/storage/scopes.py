@@ -16,6 +16,8 @@ _OWN_CODES_BELOW = 0.25
 
 
 class WholeScope(Scope):
+    table: Table
+
     def __init__(self, partition: Partition, table: Table, radii: np.ndarray) -> None:
         super().__init__(partition, table.host_sizes, radii)
         self.table = table
@@ -39,14 +41,14 @@ class FilteredScope(Scope):
         self._slots, self._cells, self._positions = slots, cells, positions
 
     def scan(self, queries: Array, probes: Array | None, keys: Array, ids: Array) -> Array:
-        return self.backend.scan(self._as_one_cell if probes is None else self._by_cell, queries, probes, keys, ids)
+        return self.backend.scan(self._as_one_cell if probes is None else self.table, queries, probes, keys, ids)
 
     def _pack(self, origins: Array, slots: np.ndarray, sizes: np.ndarray) -> Table:
         table = self._whole.table
         return packed_table(self.backend, table.metric, table.dense, self._store.source, origins, slots, sizes)
 
     @cached_property
-    def _by_cell(self) -> Table:
+    def table(self) -> Table:  # type: ignore[override]
         table, backend = self._whole.table, self.backend
         if self.count < _OWN_CODES_BELOW * self._whole.count:
             return self._pack(table.origins, self._slots[np.argsort(self._cells, kind="stable")], self.eligible)

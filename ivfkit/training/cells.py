@@ -15,7 +15,7 @@ from ivfkit.arrays import to_host
 from ivfkit.backend.base import Array, Backend
 from ivfkit.backend.packing import Centroids, no_results
 from ivfkit.backend.table import BLOCK_ROWS
-from ivfkit.inputs import Rows, check_scale, unit_rows
+from ivfkit.inputs import Rows, check_scale
 from ivfkit.precision import check_rounding
 from ivfkit.progress import Progress
 from ivfkit.training.lloyd import means
@@ -87,7 +87,7 @@ def checked_sample(backend: Backend, rows: Rows, nlist: int, seed: int) -> Array
 
 def train_cells(backend: Backend, sample: Array, nlist: int, metric: str, seed: int, progress: bool | None) -> Array:
     spherical, random = metric == "cosine", np.random.default_rng([seed, 1])
-    sample = unit_rows(backend, sample) if spherical else sample
+    sample = backend.unit_rows(sample) if spherical else sample
     sums_in = FixedPoint.covering(*backend.magnitudes(sample), len(sample))
     centroids = sample[backend.asarray(random.choice(len(sample), nlist, replace=False))]
     centroids = _with_directions(centroids) if spherical else centroids
@@ -125,7 +125,7 @@ def _run_stage(
             break
         if number < stage.evening_rounds:
             centroids = _even_out(backend, origins, rows, to_host(counted), to_host(keys), random)
-            centroids = _with_directions(unit_rows(backend, centroids)) if spherical else centroids
+            centroids = _with_directions(backend.unit_rows(centroids)) if spherical else centroids
     return centroids
 
 

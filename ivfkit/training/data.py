@@ -8,7 +8,7 @@ import numpy as np
 
 from ivfkit.arrays import like, to_host
 from ivfkit.backend.base import Array, Backend
-from ivfkit.inputs import Rows, unit_rows
+from ivfkit.inputs import Rows
 
 # A pass takes a shard, what the last pass left beside it, and its own arguments. It returns what to
 # leave for the next, and a summary. It changes none of its arguments, so it can be run again.
@@ -31,7 +31,7 @@ class Shard:
 
     def take(self, which: slice | np.ndarray) -> Array:
         rows = self.rows.convert(self.backend, which)
-        return unit_rows(self.backend, rows) if self.spherical else rows
+        return self.backend.unit_rows(rows) if self.spherical else rows
 
     def subset(self, which: np.ndarray, weighted: bool = False) -> "LocalDataset":
         weights = self.host_weights[which] if weighted and self.host_weights is not None else None

@@ -6,7 +6,6 @@ import numpy as np
 
 from ivfkit.arrays import to_host
 from ivfkit.backend.base import Array, Backend
-from ivfkit.inputs import unit_rows
 from ivfkit.progress import Progress
 from ivfkit.training import passes
 from ivfkit.training.data import Dataset
@@ -26,7 +25,7 @@ def means(backend: Backend, totals: Array, weights: Array, old: Array, spherical
     xp = backend.xp
     new = xp.ascontiguousarray(totals / xp.where(weights > 0, weights, 1), np.float32)
     if spherical:
-        new = unit_rows(backend, new)
+        new = backend.unit_rows(new)
         return xp.where((new != 0).any(axis=1)[:, None], new, old)
     return xp.where(weights > 0, new, old)
 

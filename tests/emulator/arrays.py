@@ -10,6 +10,34 @@ import numpy as np
 counts = collections.Counter()
 
 
+class Stream(contextlib.nullcontext):
+    """Work is done at once, so a stream only counts. Waiting for an idle device is free, and is not counted."""
+
+    work_at_last_wait = 0
+
+    def __init__(self, non_blocking=False):
+        super().__init__()
+
+    def record(self):
+        return self
+
+    def wait_event(self, event):
+        assert isinstance(event, Stream)
+
+    def synchronize(self):
+        if _work_done() != Stream.work_at_last_wait:
+            _wait()
+
+
+def _work_done():
+    return counts["launches"] + counts["array operations"] + counts["bytes to device"]
+
+
+def _wait():
+    counts["waits"] += 1
+    Stream.work_at_last_wait = _work_done()
+
+
 class Device(contextlib.nullcontext):
     compute_capability = "90"
 
@@ -32,10 +60,14 @@ def wrap(value):
     return ndarray(np.asarray(value)) if isinstance(value, np.ndarray | np.generic) else value
 
 
+_VIEWS = (np.ndarray.ravel, np.ndarray.reshape, np.ndarray.view)
+
+
 def on_device(function, waits=False):
     def call(*args, **kwargs):
-        counts["waits"] += waits
-        counts["array operations"] += 1
+        counts["array operations"] += function not in _VIEWS
+        if waits:
+            _wait()
         with np.errstate(all="ignore"):
             return wrap(function(*unwrap(args), **{name: unwrap(value) for name, value in kwargs.items()}))
 
@@ -45,7 +77,9 @@ def on_device(function, waits=False):
 def _index(key):
     if isinstance(key, tuple):
         return tuple(map(_index, key))
-    counts["waits"] += isinstance(key, ndarray) and key.dtype == bool
+    counts["array operations"] += isinstance(key, ndarray | np.ndarray)
+    if isinstance(key, ndarray) and key.dtype == bool:
+        _wait()
     return key._memory if isinstance(key, ndarray) else key  # CuPy does accept host indices.
 
 
@@ -65,7 +99,7 @@ class ndarray:  # noqa: N801
         return types.SimpleNamespace(ptr=self._memory.ctypes.data)
 
     def get(self):
-        counts["waits"] += 1
+        _wait()
         counts["bytes to host"] += self.nbytes
         return self._memory.copy()
 
@@ -79,6 +113,7 @@ class ndarray:  # noqa: N801
         return wrap(self._memory[_index(key)])
 
     def __setitem__(self, key, value):
+        counts["array operations"] += not isinstance(key, ndarray | np.ndarray)
         self._memory[_index(key)] = unwrap(value)
 
     def __dlpack_device__(self):
@@ -93,7 +128,7 @@ class ndarray:  # noqa: N801
 
 for _name in ("shape", "dtype", "ndim", "size", "nbytes", "flags"):
     setattr(ndarray, _name, property(operator.attrgetter(f"_memory.{_name}")))
-METHODS = "all any argmin astype copy fill max min ravel reshape sum"
+METHODS = "all any argmin astype copy fill max min ravel reshape sum view"
 for _name in METHODS.split():
     setattr(ndarray, _name, on_device(getattr(np.ndarray, _name)))
 for _name in "add sub mul truediv floordiv mod pow and or".split():  # noqa: SIM905

@@ -5,7 +5,7 @@ import types
 
 import numpy as np
 
-from tests.emulator.arrays import Device, counts, ndarray, on_device
+from tests.emulator.arrays import Device, Stream, counts, ndarray, on_device
 from tests.emulator.module import RawModule
 
 FUNCTIONS = (
@@ -51,7 +51,8 @@ def install():
         get_default_memory_pool=lambda: space(free_bytes=lambda: 0),
         cuda=space(
             Device=Device,
-            get_current_stream=lambda: space(synchronize=lambda: counts.update(["waits"])),
+            Stream=Stream,
+            get_current_stream=Stream,
             memory=space(OutOfMemoryError=OutOfMemoryError),
             runtime=space(getDeviceCount=lambda: 1, getDevice=lambda: 0, memGetInfo=lambda: (MEMORY_BYTES,) * 2),
         ),

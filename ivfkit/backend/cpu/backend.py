@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ivfkit.arrays import to_host
-from ivfkit.backend.base import Array
-from ivfkit.backend.cpu import dense, distance, reassign, scan, screen, threads
+from ivfkit.backend.base import Array, Found
+from ivfkit.backend.cpu import dense, reassign, scan, search, threads
 from ivfkit.backend.cpu import rows as row_passes
 from ivfkit.backend.packing import DENSE_UP_TO, Centroids, no_results
 from ivfkit.backend.table import Table
@@ -24,6 +24,10 @@ def _dense_cost(centroids: np.ndarray) -> float:
     """Nanoseconds a row, like every cost here fitted on one CPU. A poor fit costs only time."""
     count, dim = centroids.shape
     return float(count * (dim + 6) / 30 + dim / 3)
+
+
+def _scan_cost(table: Table, width: int, k: int) -> float:
+    return max(width, 1) * (table.typical_cell_size + 64) * (table.dim + 16) / 150 + k * (50 + table.dim / 4)
 
 
 def _is_worth_screening(centroids: np.ndarray) -> bool:
@@ -63,8 +67,13 @@ class CpuBackend:
 
     def norms(self, rows: np.ndarray) -> np.ndarray:
         norms = np.empty(len(rows), np.float32)
-        distance.row_norms(rows, norms)
+        row_passes.norms(rows, norms)
         return norms
+
+    def unit_rows(self, rows: np.ndarray) -> np.ndarray:
+        units = np.empty(rows.shape, np.float32)
+        threads.split(lambda part: row_passes.unit_rows(rows[part], units[part]), *rows.shape)
+        return units
 
     def read_rows(self, pages: np.ndarray, slots: np.ndarray, rows: np.ndarray) -> None:
         threads.split(lambda part: row_passes.copy_rows(pages, slots[part], rows[part], False), *rows.shape)
@@ -76,8 +85,8 @@ class CpuBackend:
         squares = np.empty(len(slots), np.float32)
 
         def task(part: slice) -> None:
-            work = np.empty(2 * screen.coded_bytes(table.dim), np.uint8)
-            row_passes.encode(table.descriptor, slots[part], cells[part], positions[part], squares[part], work)
+            work = np.empty(row_passes.encode_bytes(table.dim), np.uint8)
+            row_passes.encode(table.descriptor_address, slots[part], cells[part], positions[part], squares[part], work)
 
         threads.split(task, len(slots), 30 + table.dim)
         return squares
@@ -123,23 +132,41 @@ class CpuBackend:
     def scan(self, table: Table, queries: Array, probes: Array | None, keys: Array, ids: Array) -> np.ndarray:
         (count, dim), k, cells = queries.shape, keys.shape[1], len(table.host_sizes)
         probes = _NO_PROBES if probes is None else probes
-        width = probes.shape[1]
-        scanned = np.empty(count, np.int64)
-        if count == 1:
-            work = np.empty(scan.work_bytes(dim, cells, 1, 1, k, width), np.uint8)
-            scan.scan(table.descriptor, queries, probes, keys, ids, scanned, work)
-            return scanned
+        width, scanned = probes.shape[1], np.empty(count, np.int64)
 
         def task(part: slice) -> None:
-            held = len(scanned[part])
-            coded = min(held, scan.GROUP)
-            work = np.empty(scan.work_bytes(dim, cells, coded, held if width else coded, k, width), np.uint8)
-            scan.scan(table.descriptor, queries[part], probes[part], keys[part], ids[part], scanned[part], work)
+            work = np.empty(scan.work_bytes(dim, cells, len(scanned[part]), k, width), np.uint8)
+            scan.scan(table.descriptor_address, queries[part], probes[part], keys[part], ids[part], scanned[part], work)
 
-        cost = max(width, 1) * (table.typical_cell_size + 64) * (dim + 16) / 150 + k * (50 + dim / 4)
-        affordable = self.scratch_bytes // (threads.thread_count() * scan.query_bytes(k, width))
-        threads.split(task, count, cost, max(1, min(affordable, _BATCH_QUERIES)))
+        threads.split(task, count, _scan_cost(table, width, k), self._most_queries(scan.query_bytes(k, width)))
         return scanned
+
+    def search(self, centroids: Table, table: Table, queries: Array, nprobe: int, k: int) -> tuple[Found, int]:
+        if type(queries) is not np.ndarray:
+            queries = to_host(queries)
+        (count, dim), cells = queries.shape, len(table.host_sizes)
+        keys, ids, scanned = np.empty((count, k), np.float32), np.empty((count, k), np.int64), np.empty(count, np.int64)
+        given = (centroids.descriptor_address, table.descriptor_address)
+        if count == 1:
+            work = np.empty(search.work_bytes(dim, cells, 1, nprobe, k), np.uint8)
+            return Found(keys, ids, scanned), search.search(*given, queries, nprobe, keys, ids, scanned, work)
+        fewest = []
+
+        def task(part: slice) -> None:
+            work = np.empty(search.work_bytes(dim, cells, len(scanned[part]), nprobe, k), np.uint8)
+            fewest.append(search.search(*given, queries[part], nprobe, keys[part], ids[part], scanned[part], work))
+
+        most = self._most_queries(scan.query_bytes(k, nprobe) + search.own_bytes(dim, nprobe))
+        threads.split(task, count, _scan_cost(centroids, 1, nprobe) + _scan_cost(table, nprobe, k), most)
+        return Found(keys, ids, scanned), min(fewest)
+
+    def _most_queries(self, query_bytes: int) -> int:
+        return max(1, min(self.scratch_bytes // (threads.thread_count() * query_bytes), _BATCH_QUERIES))
+
+    def within(self, values: np.ndarray, limits: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+        flat, places = np.empty(values.size, np.int64), np.empty(values.size, np.int64)  # Untouched pages cost nothing.
+        total, most = row_passes.within(values, limits, flat, places)
+        return flat[:total], places[:total], most
 
     def sum_rows(
         self, sums: Array, rows: Array, weights: Array | None, labels: Array, previous: Array | None,

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numba import from_dtype, types
 
-from ivfkit.backend.cpu.jit import entry, inner, reads, writes
-from ivfkit.backend.cpu.simd import F32, F64, I64, Code, Value, Vector, address_of, emitted, floats, longs
+from ivfkit.backend.cpu.jit import inner
+from ivfkit.backend.cpu.simd import F32, F64, I64, Code, Value, Vector, emitted, floats, longs, record_at
 from ivfkit.backend.table import COSINE, DESCRIPTOR, IP, PAGE_ROWS
 from ivfkit.rounding import SMALLEST_NORMAL
 
-TABLE = reads(from_dtype(DESCRIPTOR))
+table_at = record_at(from_dtype(DESCRIPTOR))
 AT_ONCE = 8
 _SUMS = Vector(F32, 8)
 
@@ -98,8 +98,14 @@ def _length(code: Code, row: Value, dim: Value) -> Value:
     return sums.value.reduce(Value.__add__).sqrt()
 
 
-@entry(reads(types.float32, 2), writes(types.float32))
-def row_norms(rows: Any, norms: Any) -> None:
-    for r in range(len(rows)):
-        length = _length(address_of(rows) + 4 * r * rows.shape[1], rows.shape[1])
-        norms[r] = length if length >= SMALLEST_NORMAL else 0.0
+@inner
+def norm(row: int, dim: int) -> Any:
+    length = _length(row, dim)
+    return np.float32(length if length >= SMALLEST_NORMAL else 0.0)
+
+
+@inner
+def divide_by_norm(row: int, dim: int, length: float, unit: int) -> None:
+    divisor = np.float32(np.inf) if length == 0 else length
+    for i in range(dim):
+        floats(unit)[i] = floats(row)[i] / divisor

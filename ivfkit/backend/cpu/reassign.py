@@ -11,10 +11,12 @@ from numba import types
 
 from ivfkit import rounding
 from ivfkit.backend.cpu import shortlist, threads
-from ivfkit.backend.cpu.distance import TABLE, is_zero_direction, row_address
+from ivfkit.backend.cpu.coding import FORM, LOWEST, OWNER, code_query, coded_bytes, distance_at_most
+from ivfkit.backend.cpu.distance import is_zero_direction, row_address, table_at
 from ivfkit.backend.cpu.jit import entry, reads, writes
-from ivfkit.backend.cpu.scan import job_at, open_job, screen_span, work_bytes
-from ivfkit.backend.cpu.screen import FORM, LOWEST, OWNER, SPAN_ROWS, code_query, coded_bytes, distance_at_most
+from ivfkit.backend.cpu.job import job_bytes, open_job
+from ivfkit.backend.cpu.scan import query_bytes, screen_span
+from ivfkit.backend.cpu.screen import SPAN_ROWS
 from ivfkit.backend.cpu.simd import F32, I64, Code, Value, Vector, address_of, emitted, floats, ints, longs
 from ivfkit.backend.packing import Centroids
 
@@ -58,19 +60,19 @@ def _age(code: Code, old: Value, moves: Value, groups: Value, shrink: Value, rea
 
 
 @entry(
-    TABLE, reads(types.float32, 2), types.int64, reads(types.float32), reads(types.int32), reads(types.float32, 2),
-    writes(types.float32, 2), writes(types.float32), writes(types.int64), writes(types.uint8),
+    types.int64, reads(types.float32, 2), types.int64, reads(types.float32), reads(types.int32),
+    reads(types.float32, 2), writes(types.float32, 2), writes(types.float32), writes(types.int64), writes(types.uint8),
 )  # fmt: skip
 def _reassign(
-    tables: Any, rows: Any, size: int, moves: Any, old_labels: Any, old_bounds: Any,
+    descriptor: int, rows: Any, size: int, moves: Any, old_labels: Any, old_bounds: Any,
     bounds: Any, keys: Any, labels: Any, work: Any,
 ) -> None:  # fmt: skip
     """Groups hold `size` centroids, and none of group g moved farther than `moves[g]`."""
-    table = tables[0]
+    table = table_at(descriptor)
     shrink, stride, count = np.float32(1) - table.margin, coded_bytes(table.dim), ints(table.sizes)[0]
-    header, lower, coded, records, spare = open_job(table, 1, min(len(rows), _BATCH_ROWS), work)
-    job, reach, due = job_at(header), floats(spare), longs(spare + 4 * _BATCH_ROWS)
-    job.lists = spare + _OWN_BYTES
+    job = open_job(table, 1, min(len(rows), _BATCH_ROWS), address_of(work))
+    coded, records, reach, due = job.coded, job.listed, floats(job.rest), longs(job.rest + 4 * _BATCH_ROWS)
+    job.lists = job.rest + _OWN_BYTES
     for first in range(0, len(rows), _BATCH_ROWS):
         batch = min(_BATCH_ROWS, len(rows) - first)
         job.queries = address_of(rows) + 4 * first * table.dim
@@ -79,10 +81,10 @@ def _reassign(
             row, record = job.queries + 4 * q * table.dim, coded + q * stride
             is_zero = is_zero_direction(table, row)
             old_centroid = row_address(table.pages, np.int64(old_labels[first + q]), table.dim)
-            reach[q] = np.float32(2) if is_zero else distance_at_most(table, row, old_centroid, record) / shrink
+            reach[q] = np.float32(2) if is_zero else distance_at_most(table, row, old_centroid, job.residual) / shrink
             keys[first + q], labels[first + q] = reach[q] * reach[q], -1
             shortlist.open_list(job, q)
-            code_query(table, row, is_zero, np.int64(0), row, q, record)
+            code_query(table, job, q, is_zero, np.int64(0), record)
             at = 4 * (first + q) * len(moves)
             due[q] = _age(
                 address_of(old_bounds) + at, address_of(moves), len(moves), shrink, reach[q], address_of(bounds) + at
@@ -95,7 +97,7 @@ def _reassign(
                 listed += due[q] >> group & 1
             end = min((group + 1) * size, count)
             for start in range(group * size, end, SPAN_ROWS):
-                screen_span(table, job, start, min(SPAN_ROWS, end - start), records, listed, lower)
+                screen_span(table, job, start, min(SPAN_ROWS, end - start), listed)
                 for i in range(listed):
                     record = longs(records)[i]
                     r = np.uint64(first + ints(record)[OWNER])
@@ -133,9 +135,9 @@ def resume(centroids: Centroids, rows: np.ndarray, memo: Memo, row_bytes: int) -
 
     def task(part: slice) -> None:
         batch = min(len(keys[part]), _BATCH_ROWS)
-        work = np.empty(work_bytes(dim, 1, batch, batch, 1, 0) + _OWN_BYTES, np.uint8)
+        work = np.empty(job_bytes(dim, batch) + _OWN_BYTES + batch * query_bytes(1, 0), np.uint8)
         known = (size, group_moves, memo.labels[part], old_bounds[part])
-        _reassign(table.descriptor, rows[part], *known, bounds[part], keys[part], labels[part], work)
+        _reassign(table.descriptor_address, rows[part], *known, bounds[part], keys[part], labels[part], work)
 
     threads.split(task, len(rows), 200 + count * (dim + 16) / 150)
     memo = Memo(values, labels.astype(np.int32), order, bounds)

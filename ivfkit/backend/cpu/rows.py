@@ -1,14 +1,28 @@
-"""Primitives that pass over rows once: checking, copying, coding and summing them."""
+"""Primitives that pass over rows once: checking, measuring, copying, coding and summing them."""
 
 from typing import Any
 
 import numpy as np
 from numba import types
 
-from ivfkit.backend.cpu.distance import TABLE, row_address
+from ivfkit.backend.cpu.coding import code_row, coded_bytes, residual_bytes
+from ivfkit.backend.cpu.distance import divide_by_norm, norm, row_address, table_at
 from ivfkit.backend.cpu.jit import entry, inner, reads, writes
-from ivfkit.backend.cpu.screen import code_row, coded_bytes
-from ivfkit.backend.cpu.simd import F32, F64, I32, I64, Code, Value, Vector, address_of, emitted, floats, ints, prefetch
+from ivfkit.backend.cpu.simd import (
+    F32,
+    F64,
+    I32,
+    I64,
+    Code,
+    Value,
+    Vector,
+    address_of,
+    emitted,
+    floats,
+    ints,
+    lowest_bit,
+    prefetch,
+)
 from ivfkit.backend.table import BLOCK_ROWS
 
 _ROWS_AHEAD = 4
@@ -16,7 +30,7 @@ _ROUNDER = 1.5 * 2**52  # Adding it rounds to an integer, held in the sum's low 
 
 
 @emitted(types.UniTuple(types.float32, 2), types.int64, types.int64)
-def _magnitudes(code: Code, values: Value, count: Value) -> tuple[Value, Value]:
+def magnitudes_at(code: Code, values: Value, count: Value) -> tuple[Value, Value]:
     """Compares bits, in which NaN is above infinity."""
     kind, infinity = Vector(I32, 16), 0x7F800000
     largest, smallest = code.variable(0, kind), code.variable(infinity, kind)
@@ -32,7 +46,47 @@ def _magnitudes(code: Code, values: Value, count: Value) -> tuple[Value, Value]:
 
 @entry(reads(types.float32, 2))
 def magnitudes(rows: Any) -> tuple[float, float]:
-    return _magnitudes(address_of(rows), rows.size)
+    return magnitudes_at(address_of(rows), rows.size)
+
+
+@entry(reads(types.float32, 2), writes(types.float32))
+def norms(rows: Any, lengths: Any) -> None:
+    for r in range(len(rows)):
+        lengths[r] = norm(address_of(rows) + 4 * r * rows.shape[1], rows.shape[1])
+
+
+@entry(reads(types.float32, 2), writes(types.float32, 2))
+def unit_rows(rows: Any, units: Any) -> None:
+    dim = rows.shape[1]
+    for at in range(0, 4 * rows.size, 4 * dim):
+        divide_by_norm(address_of(rows) + at, dim, norm(address_of(rows) + at, dim), address_of(units) + at)
+
+
+@emitted(types.int64, types.int64, types.int64, types.float32)
+def _within_64(code: Code, values: Value, count: Value, limit: Value) -> Value:
+    """A bit for each of the first `count` values, up to 64, that is at most `limit`."""
+    mask = code.variable(0, I64)
+
+    def step(offset: Value, load: Any) -> None:
+        mask.value |= (load(values) <= limit).mask() << offset / 4
+
+    code.sweep(count, Vector(F32, 8), step)
+    return mask.value & (count < 64).choose((code.value(1, I64) << count) - 1, -1)
+
+
+@entry(reads(types.float32, 2), reads(types.float32), writes(types.int64), writes(types.int64))
+def within(values: Any, limits: Any, flat: Any, places: Any) -> tuple[int, int]:
+    """`Backend.within`. Returns how many there are, and the most in a row."""
+    columns, total, most = values.shape[1], 0, 0
+    for r in range(len(values)):
+        before = total
+        for first in range(r * columns, (r + 1) * columns, 64):
+            mask = _within_64(address_of(values) + 4 * first, min(64, (r + 1) * columns - first), limits[r])
+            while mask:
+                flat[total], places[total] = first + lowest_bit(mask), total - before
+                mask, total = mask & mask - 1, total + 1
+        most = max(most, total - before)
+    return total, most
 
 
 @entry(reads(types.int64), reads(types.int32), reads(types.float32, 2), types.boolean)
@@ -45,12 +99,18 @@ def copy_rows(pages: Any, slots: Any, rows: Any, into_store: bool) -> None:
             ints(target)[i] = ints(source)[i]
 
 
-@entry(TABLE, reads(types.int32), reads(types.int32), reads(types.int32), writes(types.float32), writes(types.uint8))
-def encode(tables: Any, slots: Any, cells: Any, positions: Any, squares: Any, work: Any) -> None:
-    """`work` holds two coded records."""
-    table, record = tables[0], address_of(work)
+def encode_bytes(dim: int) -> int:
+    return coded_bytes(dim) + 2 * residual_bytes(dim)
+
+
+@entry(
+    types.int64, reads(types.int32), reads(types.int32), reads(types.int32), writes(types.float32), writes(types.uint8)
+)
+def encode(descriptor: int, slots: Any, cells: Any, positions: Any, squares: Any, work: Any) -> None:
+    """`work` holds `encode_bytes`."""
+    table, record = table_at(descriptor), address_of(work)
     dim: Any = np.int64(table.dim)
-    unit = record + coded_bytes(dim)
+    residual, unit = record + coded_bytes(dim), record + coded_bytes(dim) + residual_bytes(dim)
     for r in range(len(slots)):
         ahead = row_address(table.pages, np.int64(slots[min(r + _ROWS_AHEAD, len(slots) - 1)]), dim)
         for line in range(0, min(4 * dim, 1024), 64):
@@ -61,13 +121,10 @@ def encode(tables: Any, slots: Any, cells: Any, positions: Any, squares: Any, wo
                 prefetch(table.codes + next_block * table.block_bytes + line)
         row, is_zero = row_address(table.pages, np.int64(slots[r]), dim), False
         if table.norms:
-            norm = floats(table.norms)[slots[r]]
-            is_zero = norm == 0
-            divisor = np.float32(np.inf) if is_zero else norm
-            for i in range(dim):
-                floats(unit)[i] = floats(row)[i] / divisor
-            row = unit
-        squares[r] = code_row(table, row, is_zero, np.int64(cells[r]), np.int64(positions[r]), record)
+            length = floats(table.norms)[slots[r]]
+            divide_by_norm(row, dim, length, unit)
+            row, is_zero = unit, length == 0
+        squares[r] = code_row(table, row, is_zero, np.int64(cells[r]), np.int64(positions[r]), residual, record)
         ints(table.slots)[positions[r]] = slots[r]
 
 

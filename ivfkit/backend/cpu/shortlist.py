@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numba import types
 
+from ivfkit.backend.cpu.coding import LOWEST, scalars_at
 from ivfkit.backend.cpu.distance import AT_ONCE, is_zero_direction, measure_eight, row_address
 from ivfkit.backend.cpu.jit import inner
-from ivfkit.backend.cpu.screen import LOWEST, SPAN_ROWS, errors_at, least_upper_bounds, upper_bound
+from ivfkit.backend.cpu.screen import SPAN_ROWS, least_upper_bounds, upper_bound
 from ivfkit.backend.cpu.simd import (
     F32,
     I32,
@@ -37,9 +38,6 @@ WORK_BYTES = max(4 * SPAN_ROWS, 32 * (_BATCH + 16))
 _address, _count, _float = types.int64, types.int64, types.float32
 _LANES = Vector(F32, 16)
 
-# What the shortlists of one call share. `work` addresses WORK_BYTES of scratch.
-JOB = np.dtype([(name, np.int64) for name in ("k", "capacity", "queries", "keys", "ids", "lists", "work")])
-
 
 @inner
 def capacity_for(k: int) -> int:
@@ -54,6 +52,13 @@ def list_bytes(capacity: int) -> int:
 @emitted(types.int64, _address, _float)
 def _at_most(code: Code, values: Value, limit: Value) -> Value:
     return (values.load(Vector(F32, _MASK_ROWS)) <= limit).mask()
+
+
+@inner
+def _passing(lower: int, first: int, rows: int, threshold: float) -> int:
+    """A bit for each of a span's rows from `first` on whose lower bound passes."""
+    mask = _at_most(lower + 4 * first, threshold)
+    return mask if rows - first >= _MASK_ROWS else mask & (1 << rows - first) - 1
 
 
 def _tally(code: Code, values: Value, count: Value, passes: Any) -> Value:
@@ -193,6 +198,11 @@ def _verify(table: Any, job: Any, q: int, positions: int, count: int) -> None:
 
 
 @inner
+def threshold_of(job: Any, q: int) -> float:
+    return floats(job.lists + q * list_bytes(job.capacity))[0]
+
+
+@inner
 def open_list(job: Any, q: int) -> None:
     header = job.lists + q * list_bytes(job.capacity)
     floats(header)[0] = min(floats(job.keys)[(q + 1) * job.k - 1], NO_THRESHOLD)
@@ -223,16 +233,9 @@ def thin(table: Any, job: Any, q: int, keep_at_most: int) -> None:
 
 
 @inner
-def _passing(lower: int, first: int, rows: int, threshold: float) -> int:
-    """A bit for each of a span's rows from `first` on whose lower bound passes."""
-    mask = _at_most(lower + 4 * first, threshold)
-    return mask if rows - first >= _MASK_ROWS else mask & (1 << rows - first) - 1
-
-
-@inner
 def _upper_of(table: Any, record: int, position: int, lower: int, row: int) -> float:
     at = position + row
-    return upper_bound(lower + 4 * row, errors_at(table, at), table.bases + 4 * at, record, table.margin)
+    return upper_bound(lower + 4 * row, scalars_at(table, at), table.bases + 4 * at, record, table.margin)
 
 
 @inner
@@ -253,8 +256,8 @@ def collect(table: Any, job: Any, q: int, record: int, position: int, rows: int,
         floats(header)[0] = _upper_of_lowest(table, record, position, rows, lower)
     elif floats(header)[0] == NO_THRESHOLD and rows >= job.k:
         buckets = (min(4 * job.k, rows) + BLOCK_ROWS - 1) // BLOCK_ROWS * BLOCK_ROWS
-        errors, bases = errors_at(table, position), table.bases + 4 * position
-        least_upper_bounds(lower, errors, bases, record, table.margin, table.block_bytes, rows, job.work, buckets)
+        scalars, bases = scalars_at(table, position), table.bases + 4 * position
+        least_upper_bounds(lower, scalars, bases, record, table.margin, table.block_bytes, rows, job.work, buckets)
         floats(header)[0] = min(_kth_or_above(job.work, buckets, job.k), NO_THRESHOLD)
 
     for first in range(0, rows, _MASK_ROWS):

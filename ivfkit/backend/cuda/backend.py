@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ivfkit.backend import DeviceError
-from ivfkit.backend.base import Array
-from ivfkit.backend.cuda import scan
+from ivfkit.backend.base import Array, Found
+from ivfkit.backend.cuda import scan, search
 from ivfkit.backend.cuda.launch import Launcher
 from ivfkit.backend.cuda.source import constant
 from ivfkit.backend.packing import Centroids
@@ -28,7 +28,7 @@ class CudaBackend:
         self.xp, self.name, self._number = cupy, f"cuda:{number}", number
         self.process = os.getpid()
         with self.activate():
-            self._launch = Launcher(cupy)
+            self._launch, self._upload_stream = Launcher(cupy), cupy.cuda.Stream(non_blocking=True)
             self.scratch_bytes = min(512 << 20, cupy.cuda.runtime.memGetInfo()[1] // 32)
 
     @contextmanager
@@ -68,8 +68,13 @@ class CudaBackend:
 
     def norms(self, rows: Array) -> Array:
         norms = self.xp.empty(len(rows), np.float32)
-        self._launch("row_norms", len(rows) * constant("TEAM"), rows, *rows.shape, norms)
+        self._launch("normalise_rows", len(rows) * constant("TEAM"), rows, *rows.shape, norms, None)
         return norms
+
+    def unit_rows(self, rows: Array) -> Array:
+        units = self.xp.empty(rows.shape, np.float32)
+        self._launch("normalise_rows", len(rows) * constant("TEAM"), rows, *rows.shape, None, units)
+        return units
 
     def read_rows(self, pages: Array, slots: Array, rows: Array) -> None:
         self._launch("copy_rows", len(rows) * _WARP, pages, slots, *rows.shape, False, rows)
@@ -102,9 +107,21 @@ class CudaBackend:
         return *self.nearest(centroids, rows), None
 
     def scan(self, table: Table, queries: Array, probes: Array | None, keys: Array, ids: Array) -> Array:
-        probes = self.xp.zeros((len(queries), 1), np.int64) if probes is None else probes
-        scan.scan(self._launch, table, queries, probes, keys, ids)
-        return (table.eligible[self.xp.maximum(probes, 0)] * (probes >= 0)).sum(axis=1, dtype=np.int64)
+        scanned = self.xp.zeros(len(queries), np.int64)
+        scan.scan(self._launch, table, queries, probes, keys, ids, scanned)
+        return scanned
+
+    def search(self, centroids: Table, table: Table, queries: Array, nprobe: int, k: int) -> tuple[Found, int]:
+        return search.search(self._launch, self._upload_stream, centroids, table, queries, nprobe, k)
+
+    def within(self, values: Array, limits: Array) -> tuple[Array, Array, int]:
+        xp, given = self.xp, ("list_within", len(values) * _WARP, values, *values.shape, limits)
+        counts = xp.empty(len(values), np.int64)
+        self._launch(*given, counts, None, None, None)
+        ends, on_host = xp.cumsum(counts), counts.get()
+        flat, places = xp.empty((2, int(on_host.sum())), np.int64)
+        self._launch(*given, counts, ends, flat, places)
+        return flat, places, int(on_host.max())
 
     def sum_rows(
         self, sums: Array, rows: Array, weights: Array | None, labels: Array, previous: Array | None,

@@ -1,0 +1,78 @@
+"""ivfkit and the quantised indexes, each in every setting that might be its best."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import faiss
+import numpy as np
+import rabitqlib
+import scann
+
+import ivfkit
+from bench import peers
+from bench.datasets import Data, cache_path
+
+_NLIST_FACTORS = (1, 2, 4)
+_RERANKED = (20, 30, 40, 60, 100, 150, 200, 300)
+
+
+class Contender(NamedTuple):
+    library: str
+    nlist: int
+    setting: str
+    search: Callable[[np.ndarray, int], np.ndarray]  # Queries and nprobe, to the ids of ten neighbours.
+
+
+def _ivfkit(data: Data, nlist: int, saved: Path) -> Iterator[Contender]:
+    index = ivfkit.build(data.base, nlist=nlist)
+    yield Contender("ivfkit", nlist, "", lambda queries, nprobe: index.search(queries, nprobe=nprobe)[1])
+
+
+def _fast_scan(data: Data, nlist: int, saved: Path) -> Iterator[Contender]:
+    if not saved.exists():
+        faiss.write_index(peers.trained(data.base, f"IVF{nlist},PQ{data.base.shape[1] // 2}x4fs,RFlat"), str(saved))
+    index = faiss.read_index(str(saved))
+    cells, current = faiss.extract_index_ivf(index), []
+    for reranked in _RERANKED:
+
+        def search(queries: np.ndarray, nprobe: int, reranked: int = reranked) -> np.ndarray:
+            if current != [nprobe, reranked]:  # Setting them costs microseconds that a user would not pay.
+                current[:], cells.nprobe, index.k_factor = (nprobe, reranked), nprobe, reranked / 10
+            return index.search(queries, 10)[1]
+
+        yield Contender("Faiss fast-scan", nlist, f"re-ranks {reranked}", search)
+
+
+def _rabitq(data: Data, nlist: int, saved: Path) -> Iterator[Contender]:
+    if not saved.exists():
+        fresh = rabitqlib.IvfIndex(data.base.shape[1], nlist, nbits=32, seed=0)
+        fresh.add(data.base)
+        fresh.save(saved)
+    index = rabitqlib.IvfIndex.load(saved)
+    yield Contender("RaBitQ", nlist, "", lambda queries, nprobe: index.search(queries, 10, nprobe)[0])
+
+
+def _scann(data: Data, nlist: int, saved: Path) -> Iterator[Contender]:
+    if not saved.exists():
+        builder = scann.scann_ops_pybind.builder(data.base, 10, "squared_l2")
+        fresh = builder.tree(nlist, 16, training_sample_size=250_000).score_ah(2).reorder(100).build()
+        saved.mkdir()
+        fresh.serialize(str(saved))
+    index = scann.scann_ops_pybind.load_searcher(str(saved))
+    for reranked in _RERANKED:
+
+        def search(queries: np.ndarray, nprobe: int, reranked: int = reranked) -> np.ndarray:
+            if len(queries) == 1:
+                return index.search(queries[0], 10, reranked, nprobe)[0]
+            return index.search_batched(queries, 10, reranked, nprobe)[0]
+
+        yield Contender("ScaNN", nlist, f"re-ranks {reranked}", search)
+
+
+MAKERS = {"ivfkit": _ivfkit, "fast_scan": _fast_scan, "rabitq": _rabitq, "scann": _scann}
+
+
+def contenders(data: Data, maker: str) -> Iterator[Contender]:
+    for nlist in (factor * data.nlist for factor in _NLIST_FACTORS):
+        yield from MAKERS[maker](data, nlist, cache_path(f"{data.name}_{maker}_{nlist}", data.base))

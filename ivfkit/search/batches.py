@@ -1,0 +1,27 @@
+"""Splitting a search into batches that fit in scratch memory."""
+
+from collections.abc import Callable
+
+from ivfkit.arrays import full_like, like
+from ivfkit.backend.base import Backend, Found
+from ivfkit.inputs import spans
+from ivfkit.progress import Progress
+
+
+def in_batches(
+    backend: Backend, count: int, query_bytes: int, k: int, search: Callable[[slice], Found],
+    progress: bool | None = False,
+) -> Found:  # fmt: skip
+    """Run `search` on each batch of `count` queries, at least one. The results live where the first batch's do."""
+    length = backend.scratch_bytes // (query_bytes + 12 * k)
+    if count <= length and not progress:
+        return search(slice(0, count))
+    wholes: list = []
+    with Progress("Searching", count, progress) as bar:
+        for part in spans(count, length):
+            pieces = search(part)
+            wholes = wholes or [full_like(piece, (count, *piece.shape[1:]), 0) for piece in pieces]
+            for whole, piece in zip(wholes, pieces, strict=True):
+                whole[part] = like(whole, piece)
+            bar.advance(part.stop - part.start)
+    return Found(*wholes)
