@@ -14,7 +14,7 @@ from ivfkit.backend.packing import DENSE_UP_TO, Centroids, no_results
 from ivfkit.backend.table import Table
 
 _CACHE_LINE = 64
-_BATCH_QUERIES = 8192  # Beyond this, queries and their shortlists fall out of cache.
+_BATCH_QUERIES = 16384  # Beyond this, queries and their shortlists fall out of cache.
 _NO_CONTEXT = nullcontext()
 _NO_PROBES = np.empty((0, 0), np.int64)
 _NO_WEIGHTS, _NO_LABELS = np.empty(0, np.float64), np.empty(0, np.int32)

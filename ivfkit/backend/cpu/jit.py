@@ -30,7 +30,7 @@ def writes(dtype: Any, ndim: int = 1) -> Any:
 @cache
 def _source_digest() -> str:
     here = Path(__file__).parent
-    sources = [*sorted(here.glob("*.py")), here.parent / "table.py"]
+    sources = [*sorted(here.glob("*.py")), here.parent / "table.py", here.parent.parent / "rounding.py"]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 
@@ -47,27 +47,32 @@ class _CompileNotice(event.Listener):
         pass
 
 
+def _compile(function: Callable[..., Any], argument_types: tuple[Any, ...]) -> Any:
+    # Numba notices edits to the function's own file only, but names cache files after this.
+    function.__qualname__ = f"{function.__name__}_{_source_digest()}"
+    dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    try:
+        dispatcher.enable_caching()
+    except RuntimeError:
+        print("ivfkit: no writable cache folder; set NUMBA_CACHE_DIR.", file=sys.stderr)
+    with event.install_listener("numba:compile", _CompileNotice()):
+        dispatcher.compile(argument_types)
+    dispatcher.disable_compile()
+    return dispatcher
+
+
 def entry(*argument_types: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Compile a function for these types at its first call, to run without the GIL."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        @cache
-        def compiled() -> Any:
-            # Numba notices edits to the function's own file only, but names cache files after this.
-            function.__qualname__ = f"{function.__name__}_{_source_digest()}"
-            dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
-            try:
-                dispatcher.enable_caching()
-            except RuntimeError:
-                print("ivfkit: no writable cache folder; set NUMBA_CACHE_DIR.", file=sys.stderr)
-            with event.install_listener("numba:compile", _CompileNotice()):
-                dispatcher.compile(argument_types)
-            dispatcher.disable_compile()
-            return dispatcher
+        compiled = None
 
         @wraps(function)
         def call(*arguments: Any) -> Any:
-            return compiled()(*arguments)
+            nonlocal compiled
+            if compiled is None:
+                compiled = _compile(function, argument_types)
+            return compiled(*arguments)
 
         return call
 

@@ -25,6 +25,8 @@ _FIELDS = (
     "zeros",
     "coded",  # Coded queries.
     "listed",  # The addresses of those that a span is screened for.
+    "ahead",  # Codes to prefetch,
+    "ahead_bytes",  # and how many for each block screened.
     "rest",  # The caller's own scratch.
 )
 _job_at = record_at(from_dtype(np.dtype([(name, np.int64) for name in _FIELDS])))
@@ -49,6 +51,7 @@ def open_job(table: Any, k: int, coded_queries: int, scratch: int) -> Any:
     job.coded = job.zeros + residual_bytes(table.dim)
     job.listed = job.coded + coded_queries * coded_bytes(table.dim)
     job.rest = job.listed + 8 * (coded_queries + 1)
+    job.ahead = job.ahead_bytes = 0
     if table.metric == IP:
         for i in range(table.dim):
             floats(job.zeros)[i] = 0

@@ -104,7 +104,8 @@ def _reassign(
                     least = np.sqrt(max(floats(record)[LOWEST], np.float32(0))) * shrink - table.length_floor
                     bounds[r, group] = least if start == group * size else min(least, bounds[r, group])
         for q in range(batch):
-            shortlist.thin(table, job, q, np.int64(0))
+            longs(records)[q] = q
+        shortlist.finish(table, job, records, batch)
 
 
 def _group_size(centroids: np.ndarray, row_bytes: int) -> int:

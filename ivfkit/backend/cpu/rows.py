@@ -21,7 +21,7 @@ from ivfkit.backend.cpu.simd import (
     floats,
     ints,
     lowest_bit,
-    prefetch,
+    prefetch_bytes,
 )
 from ivfkit.backend.table import BLOCK_ROWS
 
@@ -113,12 +113,10 @@ def encode(descriptor: int, slots: Any, cells: Any, positions: Any, squares: Any
     residual, unit = record + coded_bytes(dim), record + coded_bytes(dim) + residual_bytes(dim)
     for r in range(len(slots)):
         ahead = row_address(table.pages, np.int64(slots[min(r + _ROWS_AHEAD, len(slots) - 1)]), dim)
-        for line in range(0, min(4 * dim, 1024), 64):
-            prefetch(ahead + line)
+        prefetch_bytes(ahead, min(4 * dim, 1024))
         next_block = positions[min(r + 1, len(slots) - 1)] // BLOCK_ROWS
         if next_block != positions[r] // BLOCK_ROWS:  # A row's codes touch every line of its block.
-            for line in range(0, min(table.block_bytes, 4096), 64):
-                prefetch(table.codes + next_block * table.block_bytes + line)
+            prefetch_bytes(table.codes + next_block * table.block_bytes, min(table.block_bytes, 4096))
         row, is_zero = row_address(table.pages, np.int64(slots[r]), dim), False
         if table.norms:
             length = floats(table.norms)[slots[r]]

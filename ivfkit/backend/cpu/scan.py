@@ -12,7 +12,7 @@ from ivfkit.backend.cpu.distance import is_zero_direction, table_at
 from ivfkit.backend.cpu.jit import entry, inner, reads, writes
 from ivfkit.backend.cpu.job import job_bytes, open_job
 from ivfkit.backend.cpu.screen import LOWER_STRIDE, SPAN_ROWS, TILE_QUERIES, bound_span
-from ivfkit.backend.cpu.simd import address_of, floats, ints, longs, prefetch
+from ivfkit.backend.cpu.simd import address_of, floats, ints, longs, prefetch, prefetch_bytes
 from ivfkit.backend.table import BLOCK_ROWS
 
 _GROUP = 64  # Queries that are coded together and then share each span while it is in cache.
@@ -37,7 +37,7 @@ def screen_span(table: Any, job: Any, position: int, rows: int, count: int) -> N
     i = 0
     while i < count:
         many = count - i >= TILE_QUERIES
-        bound_span(table, position, rows, job.listed + 8 * i, many, job.lower)
+        bound_span(table, job, position, rows, job.listed + 8 * i, many)
         for j in range(TILE_QUERIES if many else 1):
             record = longs(job.listed)[i]
             q = np.int64(ints(record)[OWNER])
@@ -53,8 +53,7 @@ def _scan_cell(table: Any, job: Any, cell: int, pairs: int, count: int, more: in
         if i + 2 < count + more:
             ahead = ints(pairs)[2 * i + 4]
             prefetch(job.lists + ahead * shortlist.list_bytes(job.capacity))
-            for line in range(0, min(4 * table.dim, 1024), 64):
-                prefetch(job.queries + 4 * ahead * table.dim + line)
+            prefetch_bytes(job.queries + 4 * ahead * table.dim, min(4 * table.dim, 4096))
         q, record = np.int64(ints(pairs)[2 * i]), job.coded + i * coded_bytes(table.dim)
         code_query(table, job, q, is_zero_direction(table, job.queries + 4 * q * table.dim), cell, record)
         longs(job.listed)[i] = record
@@ -63,6 +62,11 @@ def _scan_cell(table: Any, job: Any, cell: int, pairs: int, count: int, more: in
     span = min(SPAN_ROWS // 4, (_SPAN_BYTES // table.block_bytes // 2 + 1) * 2 * BLOCK_ROWS)
     if count <= TILE_QUERIES or table.cells == 1:
         span = SPAN_ROWS if job.k > 1 else SPAN_ROWS // 4  # A longer span seeds a better threshold.
+    job.ahead_bytes, following = 0, longs(pairs)[count] >> 32 if more else cell
+    if following != cell and count >= TILE_QUERIES:  # Spread the next cell's fetch over this one's tiles.
+        wanted = min(ints(table.sizes)[following] // BLOCK_ROWS * table.block_bytes, _SPAN_BYTES)
+        job.ahead = table.codes + ints(table.starts)[following] * np.int64(table.block_bytes)
+        job.ahead_bytes = min(table.block_bytes, wanted * BLOCK_ROWS // (count // TILE_QUERIES * size) + 63) & -64
     for first in range(0, size, span):
         screen_span(table, job, start + first, min(span, size - first), count)
 
@@ -130,7 +134,8 @@ def scan_queries(
                     _scan_cell(table, job, cell, pairs + 8 * done, run, total - done - run)
                 done += run
         for q in range(count):
-            shortlist.thin(table, job, q, np.int64(0))
+            longs(pairs)[q] = q
+        shortlist.finish(table, job, pairs, count)
 
 
 @entry(

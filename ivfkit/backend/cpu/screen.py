@@ -42,11 +42,11 @@ _address, _count, _float = types.int64, types.int64, types.float32
 def _tile(form: Portable, queries: int) -> Any:
     """Make the routine that writes lower bounds for `queries` coded queries over a span of rows.
 
-    One query is bound by memory, so it reads the span's two halves at once: the hardware then
-    fetches half as much again as from one stream.
+    One query is bound by memory, so it reads the span's four quarters at once: the hardware then fetches
+    half as much again as from one stream. Several are not, and meanwhile fetch `ahead_bytes` a block from `ahead`.
     """
     whole, real, step = Vector(I32, form.lanes), Vector(F32, form.lanes), 2 * form.lanes
-    streams = 2 if queries == 1 else 1
+    streams = 4 if queries == 1 else 1
     grid = [(query, vector) for query in range(queries) for vector in range(2 * streams)]
 
     def multiply(code: Code, vectors: list[Value], words: Value, records: list[Value], starts: list[Value]) -> Any:
@@ -63,38 +63,37 @@ def _tile(form: Portable, queries: int) -> Any:
                 totals[place].value += form.widen(sums[place].value)
         return {place: form.to_float(total.value) for place, total in totals.items()}
 
-    @emitted(types.void, _address, _address, _count, _count, _address, _count, _address)
+    @emitted(types.void, _address, _address, _count, _count, _address, _count, _address, _address, _count)
     def bound(
-        code: Code,
-        codes: Value,
-        bases: Value,
-        rows: Value,
-        words: Value,
-        listed: Value,
-        first_word: Value,
-        lower: Value,
-    ) -> None:
+        code: Code, codes: Value, bases: Value, rows: Value, words: Value, listed: Value, first_word: Value,
+        lower: Value, ahead: Value, ahead_bytes: Value,
+    ) -> None:  # fmt: skip
         block_bytes, last = (words + SCALAR_WORDS) * WORD_BYTES, (rows - 1) & -step
         stream_rows = (last / streams + step) & -step
         records = [(listed + 8 * query).load(I64) for query in range(queries)]
         query_words = [(record + first_word).opaque() for record in records]
         lowest = [code.variable(np.inf, real) for _ in records]
         with code.loop(0, stream_rows, step) as row:
+            if queries > 1:
+                (ahead + row / BLOCK_ROWS * ahead_bytes).prefetch(ahead_bytes * (step // BLOCK_ROWS))
             firsts, vectors = [], []
-            for first in (row, (row + stream_rows).min(last))[:streams]:
+            for first in [(row + stream_rows * stream).min(last) if stream else row for stream in range(streams)]:
                 block = codes + first / BLOCK_ROWS * block_bytes
                 firsts += [first, first + form.lanes]
                 vectors += [block, block + (block_bytes if form.lanes == BLOCK_ROWS else 4 * form.lanes)]
 
-            for (query, vector), dot in multiply(code, vectors, words, records, query_words).items():
-                scale, error, length = (
-                    (vectors[vector] + words * WORD_BYTES + at).load(real) for at in (SCALE, ERROR, LENGTH)
-                )
-                gain, on_error, on_length, floor = ((records[query] + 4 * i).load(F32) for i in range(4))
-                rest = error.fma(on_error, length.fma(on_length, (bases + firsts[vector] * 4).load(real) + floor))
-                key = (dot * scale).fma(gain, rest)
-                (lower + query * LOWER_STRIDE + firsts[vector] * 4).store(key)
-                lowest[query].value = key.min(lowest[query].value)
+            dots = multiply(code, vectors, words, records, query_words)
+            for vector, first in enumerate(firsts):
+                scalars = vectors[vector] + words * WORD_BYTES
+                scale, error, length = ((scalars + at).load(real) for at in (SCALE, ERROR, LENGTH))
+                base = (bases + first * 4).load(real)
+                for query, record in enumerate(records):
+                    gain, on_error, on_length, floor = ((record + 4 * i).load(F32) for i in range(4))
+                    key = (dots[query, vector] * scale).fma(
+                        gain, error.fma(on_error, length.fma(on_length, base + floor))
+                    )
+                    (lower + query * LOWER_STRIDE + first * 4).store(key)
+                    lowest[query].value = key.min(lowest[query].value)
         for record, least in zip(records, lowest, strict=True):
             (record + 4 * LOWEST).store(least.value.reduce(Value.min))
 
@@ -106,17 +105,12 @@ _dense_tile, _dense_line = _tile(Dense(FORM.lanes), TILE_QUERIES), _tile(Dense(F
 
 
 @inner
-def bound_span(table: Any, position: int, rows: int, listed: int, many: bool, lower: int) -> None:
+def bound_span(table: Any, job: Any, position: int, rows: int, listed: int, many: bool) -> None:
     """Write lower bounds from `position` on, for the first `listed` record, or `TILE_QUERIES` if `many`."""
-    given = (
-        codes_at(table, position),
-        table.bases + 4 * position,
-        rows,
-        table.words,
-        listed,
-        words_at(table.dim),
-        lower,
-    )
+    span = (codes_at(table, position), table.bases + 4 * position, rows, table.words)
+    given = (*span, listed, words_at(table.dim), job.lower, job.ahead, job.ahead_bytes)
+    if many:
+        job.ahead += job.ahead_bytes * (rows // BLOCK_ROWS)
     if table.dense:
         _dense_tile(*given) if many else _dense_line(*given)
     else:

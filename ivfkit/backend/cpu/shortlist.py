@@ -26,6 +26,7 @@ from ivfkit.backend.cpu.simd import (
     longs,
     lowest_bit,
     prefetch,
+    prefetch_bytes,
 )
 from ivfkit.backend.table import BLOCK_ROWS
 
@@ -33,6 +34,7 @@ from ivfkit.backend.table import BLOCK_ROWS
 NO_THRESHOLD: Any = np.finfo(np.float32).max
 _BATCH = 128  # Survivors verified and sorted together.
 _MASK_ROWS = 64
+_MOST_PREFETCHED = 1024
 WORK_BYTES = max(4 * SPAN_ROWS, 32 * (_BATCH + 16))
 
 _address, _count, _float = types.int64, types.int64, types.float32
@@ -210,26 +212,62 @@ def open_list(job: Any, q: int) -> None:
 
 
 @inner
-def thin(table: Any, job: Any, q: int, keep_at_most: int) -> None:
-    """Lower the threshold and drop what it rules out; verify the rest if too many remain."""
+def _narrow(job: Any, q: int) -> None:
+    """Lower the threshold and drop what it rules out."""
     header = job.lists + q * list_bytes(job.capacity)
     lowers, positions, uppers = header + 8, header + 8 + 4 * job.capacity, header + 8 + 8 * job.capacity
-    threshold, count = floats(header)[0], ints(header)[1] + 0  # As int64.
+    count = ints(header)[1] + 0  # As int64.
     if count > max(job.k, AT_ONCE):
         _pad(uppers + 4 * count)
-        threshold = min(threshold, _kth_or_above(uppers, count, job.k))
-        kept = 0
+        threshold, kept = min(floats(header)[0], _kth_or_above(uppers, count, job.k)), 0
         for i in range(count):
             lower = floats(lowers)[i]
             floats(lowers)[kept], floats(uppers)[kept] = lower, floats(uppers)[i]
             ints(positions)[kept] = ints(positions)[i]
             kept += lower <= threshold
-        count = kept
-    if count > keep_at_most:
-        for first in range(0, count, _BATCH):
-            _verify(table, job, q, positions + 4 * first, min(_BATCH, count - first))
-        threshold, count = min(threshold, floats(job.keys)[(q + 1) * job.k - 1]), 0
-    floats(header)[0], ints(header)[1] = threshold, count
+        floats(header)[0], ints(header)[1] = threshold, kept
+
+
+@inner
+def _positions(job: Any, q: int) -> tuple[int, int]:
+    header = job.lists + q * list_bytes(job.capacity)
+    return header + 8 + 4 * job.capacity, ints(header)[1] + 0
+
+
+@inner
+def _settle(table: Any, job: Any, q: int) -> None:
+    """Verify all of a shortlist, which leaves it empty."""
+    header, (positions, count) = job.lists + q * list_bytes(job.capacity), _positions(job, q)
+    for first in range(0, count, _BATCH):
+        _verify(table, job, q, positions + 4 * first, min(_BATCH, count - first))
+    floats(header)[0], ints(header)[1] = min(floats(header)[0], floats(job.keys)[(q + 1) * job.k - 1]), 0
+
+
+@inner
+def finish(table: Any, job: Any, order: int, count: int) -> None:
+    """Settle the queries in the low halves of `order`.
+
+    A row is three cache misses away: list, slot, row. Each is started one query before it is needed.
+    """
+    queries, is_cached = ints(order), table.cells == 1
+    for i in range(-3, count):
+        if i + 3 < count and not is_cached:
+            header = job.lists + queries[2 * i + 6] * list_bytes(job.capacity)
+            prefetch_bytes(header, min(list_bytes(job.capacity), _MOST_PREFETCHED))
+        if 0 <= i + 2 < count:
+            _narrow(job, np.int64(queries[2 * i + 4]))
+            positions, held = _positions(job, np.int64(queries[2 * i + 4]))
+            for j in range(0 if is_cached else min(held, _BATCH)):
+                prefetch(table.slots + 4 * ints(positions)[j])
+        if 0 <= i + 1 < count and not is_cached:
+            positions, held = _positions(job, np.int64(queries[2 * i + 2]))
+            prefetch_bytes(job.queries + 4 * queries[2 * i + 2] * table.dim, min(4 * table.dim, _MOST_PREFETCHED))
+            for j in range(min(held, _BATCH)):
+                slot = np.int64(ints(table.slots)[ints(positions)[j]])
+                prefetch(table.ids + 8 * slot)
+                prefetch_bytes(row_address(table.pages, slot, table.dim), min(4 * table.dim, 256))
+        if i >= 0:
+            _settle(table, job, np.int64(queries[2 * i]))
 
 
 @inner
@@ -271,5 +309,7 @@ def collect(table: Any, job: Any, q: int, record: int, position: int, rows: int,
             ints(positions)[count] = at
             ints(header)[1] = count + 1
             if count + 1 == job.capacity:
-                thin(table, job, q, job.capacity - job.k // 4 - 8)
+                _narrow(job, q)
+                if ints(header)[1] > job.capacity - job.k // 4 - 8:
+                    _settle(table, job, q)
                 mask &= _at_most(lower + 4 * first, floats(header)[0])
