@@ -77,38 +77,37 @@ class Tile {
     return entries_.terms + (long long)entry(i) * Entries::TERMS;
   }
 
-  // A lane's share of one step: of two blocks of rows, and of four runs of eight queries.
+  // A lane's share of one step of two blocks.
   struct Fragments {
     int rows[2][4];
-    int2 queries[4];
   };
 
-  __device__ __forceinline__ Fragments load_step(const int* const (&blocks)[2], int step) const {
-    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  __device__ __forceinline__ Fragments load_rows(const int* const (&blocks)[2], int step) const {
     Fragments loaded;
 #pragma unroll
     for (int part = 0; part < 4; ++part) {
-      const int w = min(step + t + 4 * (part % 2), table_.words - 1);  // The query's codes are zero past the end.
+      const int w = min(step + (int)threadIdx.x % 4 + 4 * (part % 2), table_.words - 1);  // The query's codes are zero past the end.
       const int2 pair = *reinterpret_cast<const int2*>(blocks[part / 2] + w * BLOCK_ROWS);
       loaded.rows[part / 2][2 * (part % 2)] = pair.x, loaded.rows[part / 2][2 * (part % 2) + 1] = pair.y;
-      const long long index = entries_.word_index(min(first_ + 8 * part + g, last_), step + t);
-      loaded.queries[part] = *reinterpret_cast<const int2*>(entries_.words + index);
     }
     return loaded;
   }
 
-  // Each step's loads are in flight while the step before is multiplied.
+  // The next step's rows are in flight while this one is multiplied. The queries are in cache by the second chunk.
   __device__ __forceinline__ void multiply_codes(const int* const (&blocks)[2], float (&dots)[LANE_QUERIES][LANE_ROWS]) const {
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     int sums[2][4][4] = {};
-    Fragments next = load_step(blocks, 0);
-#pragma unroll 2
+    Fragments next = load_rows(blocks, 0);
+#pragma unroll 1
     for (int step = 0; step < table_.words; step += STEP_WORDS) {
       const Fragments now = next;
-      if (step + STEP_WORDS < table_.words) next = load_step(blocks, step + STEP_WORDS);
+      if (step + STEP_WORDS < table_.words) next = load_rows(blocks, step + STEP_WORDS);
 #pragma unroll
       for (int n = 0; n < 4; ++n) {
-        multiply_step(sums[0][n], now.rows[0], now.queries[n]);
-        multiply_step(sums[1][n], now.rows[1], now.queries[n]);
+        const long long index = entries_.word_index(min(first_ + 8 * n + g, last_), step + t);
+        const int2 queries = *reinterpret_cast<const int2*>(entries_.words + index);
+        multiply_step(sums[0][n], now.rows[0], queries);
+        multiply_step(sums[1][n], now.rows[1], queries);
       }
     }
 #pragma unroll

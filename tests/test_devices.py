@@ -9,7 +9,7 @@ import ivfkit
 from ivfkit import backend as backends
 from ivfkit.backend.cuda import probe, source
 from tests.emulator import arrays, fake_cupy
-from tests.reference import X, normal, run_python
+from tests.reference import X, assert_same, normal, run_python
 
 
 @pytest.fixture
@@ -95,25 +95,44 @@ def test_a_launch_refuses_the_wrong_array(cupy):
 
 
 def counted(call, *arguments, **options):
-    arrays.counts.clear()
+    """Of a second call, which finds the tables made."""
     call(*arguments, **options)
-    return arrays.counts.copy()
+    before = arrays.counts.copy()
+    call(*arguments, **options)
+    return arrays.counts - before
 
 
-def test_waits_and_launches_do_not_grow_with_the_work(emulator):
+@pytest.fixture
+def on_gpu(emulator):
     rows = emulator.asarray(normal(3000, 40))
-    index = ivfkit.build(rows, nlist=20, device="cuda")
-    for count in (1, 300):
-        counts = counted(index.search, rows[:count], nprobe=8)
-        assert (counts["launches"], counts["waits"], counts["bytes to host"], counts["bytes to device"]) == (
-            25,
-            2,
-            8,
-            0,
-        )
+    return rows, ivfkit.build(rows, nlist=20, device="cuda")
+
+
+@pytest.mark.parametrize("count", [1, 300])
+def test_a_search_waits_once_and_moves_only_its_queries_and_results(on_gpu, count):
+    rows, index = on_gpu
+    fixed = {"launches": 17, "waits": 1}
+    assert counted(index.search, rows[:count], nprobe=8) == fixed | {"array operations": 3, "bytes to host": 8 * count}
+    moved = {"bytes to device": 160 * count, "bytes to host": 128 * count}
+    assert counted(index.search, rows[:count].get(), nprobe=8) == fixed | moved | {"array operations": 2}
+
+
+def test_host_queries_go_up_in_pieces_under_the_one_wait(on_gpu, monkeypatch):
+    rows, index = on_gpu
+    whole = index.search(queries := rows[:90].get(), nprobe=3)
+    monkeypatch.setattr("ivfkit.backend.cuda.search._UPLOAD_QUERIES", 30)
+    counts = counted(index.search, queries, nprobe=3)
+    assert (counts["launches"], counts["waits"]) == (3 * 15, 1)
+    assert_same(index.search(queries, nprobe=3), whole)
+
+
+def test_rounds_of_exact_search_and_of_lloyd_wait_once_at_most(emulator, on_gpu):
+    rows, index = on_gpu
+    counts = counted(index.search_exact, rows[:300])
+    assert (counts["launches"], counts["waits"]) == (29, 3)  # Three rounds.
     models = (ivfkit.KMeans(8, init=rows[:8], max_iter=n, tol=0, device="cuda") for n in (2, 3))
     short, long = (counted(model.fit, rows) for model in models)
-    assert ((long - short)["waits"], (long - short)["launches"]) == (1, 3)
+    assert [(long - short)[name] for name in ("launches", "array operations", "waits")] == [5, 28, 1]
 
 
 def test_the_stand_in_offers_only_what_cupy_has():

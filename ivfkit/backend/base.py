@@ -95,6 +95,13 @@ class Backend(Protocol):
         Returns their ascending int64 flat indices, each one's place among its row's, and the most in a row.
         """
 
+    def steady_sum(self, values: Array, weights: Array | None) -> Array:
+        """Two float64 parts of the weighted sum of non-negative float32 values, the same in any order.
+
+        With 2^h above twice their number and 2^e above every term, the first adds the terms rounded to
+        multiples of 2^(e + h - 52), so that no addition rounds again. The second adds what that left, likewise.
+        """
+
     def sum_rows(
         self, sums: Array, rows: Array, weights: Array | None, labels: Array, previous: Array | None,
         scale: float, limb_bits: int,

@@ -54,6 +54,10 @@ class Centroids:
         """All of them as one cell, each at the position of its number."""
         return self.table_in_order(np.arange(len(self.values)))
 
+    @property
+    def is_coded(self) -> bool:
+        return "table" in vars(self)
+
     def table_in_order(self, numbers: np.ndarray) -> Table:
         return self.table_of_groups(middle_row(self.backend, self.values), numbers, np.array([len(numbers)]))
 

@@ -115,4 +115,4 @@ def page_addresses(backend: Backend, rows: Array) -> np.ndarray:
 
 def run_offsets(counts: np.ndarray) -> np.ndarray:
     """0, 1, .. counts[0] - 1, then 0, 1, .. counts[1] - 1, and so on."""
-    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    return np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)

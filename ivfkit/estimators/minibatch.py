@@ -1,6 +1,5 @@
 """Mini-batch k-means as a scikit-learn estimator."""
 
-import copy
 from typing import Any, Self
 
 import numpy as np
@@ -74,7 +73,7 @@ class MiniBatchKMeans(CentroidEstimator):
                 random, self.n_steps_ = np.random.default_rng(seed_from(self.random_state)), 0
                 stream = Stream.starting_at(backend, self._best_seeds(data, matrix, random))
             else:
-                random, stream = copy.deepcopy(self._random), self._stream.moved_by(backend.asarray)
+                random, stream = np.random.default_rng(self._next_seed), self._stream.moved_by(backend.asarray)
                 stream = stream.redirected(backend, backend.asarray(self._model().centroids))
             stream, objective = minibatch.step(stream, data, sums_in, self.reassignment_ratio, random)
             self.n_steps_ += 1
@@ -111,7 +110,7 @@ class MiniBatchKMeans(CentroidEstimator):
         self, stream: Stream, data: LocalDataset, matrix: Any, random: np.random.Generator, estimate: float
     ) -> None:
         self._stream: Stream = stream.moved_by(to_host)
-        self._random: np.random.Generator = random
+        self._next_seed: int = int(random.integers(2**62))
         self._publish(stream.centroids, matrix)
         self.__dict__.pop("labels_", None)
         if self.compute_labels:

@@ -12,11 +12,11 @@ from ivfkit.backend.packing import Source
 from ivfkit.backend.table import BLOCK_ROWS, Table, blocks_for, empty_blocks, run_offsets
 from ivfkit.inputs import spans
 from ivfkit.partition import Partition
+from ivfkit.storage.placing import place
 
 _DENSE_UP_TO = 8
 _SPARE_SHARE = 10
 _TAIL_SHARE = 16
-_ROWS_A_STEP = 1 << 20
 
 
 class Cells:
@@ -26,33 +26,34 @@ class Cells:
         self.starts, self.room, self.sizes = np.zeros((3, partition.nlist), np.int64)  # Blocks, blocks, rows.
         self.tail = self.end = 0
         self.arena = empty_blocks(self.backend, 0, partition.dim, self.dense)
+        self._table: Table | None = None
 
     def table(self, source: Source) -> Table:
-        starts, sizes = self.backend.asarray(np.array([self.starts, self.sizes], np.int32))
-        metric, origins = self.partition.metric, self.partition.centroids
-        return Table(self.backend, metric, self.dense, origins, starts, sizes, sizes, self.sizes, *self.arena, *source)
+        """Made once for each layout, since a small change spends much of its time on it."""
+        if self._table is None or self._table.pages is not source.pages:
+            starts, sizes = self.backend.asarray(np.array([self.starts, self.sizes], np.int32))
+            layout = (self.partition.centroids, starts, sizes, sizes, self.sizes, *self.arena)
+            self._table = Table(self.backend, self.partition.metric, self.dense, *layout, *source)
+        return self._table
+
+    def _resize(self, sizes: np.ndarray) -> None:
+        self._make_room(sizes)
+        self.sizes, self._table = sizes, None
 
     def positions(self, cells: np.ndarray, places: np.ndarray) -> np.ndarray:
         return (self.starts[cells] * BLOCK_ROWS + places).astype(np.int32)
 
     def append(self, source: Source, slots: np.ndarray, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Code rows into their cells; return their places there and their squared residuals."""
-        counts = np.bincount(cells, minlength=len(self.sizes))
-        self._make_room(self.sizes + counts)
-        places, squares = np.empty(len(slots), np.int32), np.empty(len(slots), np.float32)
-        for part in spans(len(slots), _ROWS_A_STEP):
-            # NumPy sorts 16-bit keys by radix.
-            order = np.argsort(cells[part].astype(np.min_scalar_type(len(self.sizes))), kind="stable") + part.start
-            counts = np.bincount(cells[part], minlength=len(self.sizes))
-            places[order] = self.sizes[cells[order]] + run_offsets(counts)
-            squares[order] = self._encode(source, slots[order], cells[order], places[order])
-            self.sizes = self.sizes + counts
-        return places, squares
+        before = self.sizes
+        self._resize(before + np.bincount(cells, minlength=len(before)))
+        work, ranks, places = place(slots, cells, self.starts, before)
+        return places, self._encode(source, work)[ranks]
 
     def remove(self, source: Source, cells: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Fill the holes from the cells' ends; return the slots that moved and their new places."""
         counts = np.bincount(cells, minlength=len(self.sizes))
-        self.sizes = self.sizes - counts
+        self._resize(self.sizes - counts)
         end_cells = np.repeat(np.arange(len(counts)), counts)
         ends = self.positions(end_cells, self.sizes[end_cells] + run_offsets(counts))
 
@@ -64,16 +65,16 @@ class Cells:
 
         _, bases, slots = self.arena
         moved = to_host(slots[self.backend.asarray(ends[stays])])
-        self._encode(source, moved, cells[holes], places[holes])
+        self._encode(source, np.array([moved, cells[holes], self.positions(cells[holes], places[holes])], np.int32))
         bases[self.backend.asarray(ends)] = np.inf
         return moved, places[holes]
 
-    def _encode(self, source: Source, slots: np.ndarray, cells: np.ndarray, places: np.ndarray) -> np.ndarray:
-        work = self.backend.asarray(np.array([slots, cells, self.positions(cells, places)], np.int32))
-        return to_host(self.backend.encode(self.table(source), *work))
+    def _encode(self, source: Source, work: np.ndarray) -> np.ndarray:
+        """`work` holds slots, cells and positions."""
+        return to_host(self.backend.encode(self.table(source), *self.backend.asarray(work)))
 
     def _make_room(self, sizes: np.ndarray) -> None:
-        moving = np.flatnonzero(sizes > self.room * BLOCK_ROWS)
+        (moving,) = (sizes > self.room * BLOCK_ROWS).nonzero()
         if not len(moving):
             return
         room, arena, tail, end = blocks_for(sizes[moving] * 3 // 2), self.arena, self.tail, self.end

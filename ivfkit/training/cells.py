@@ -112,10 +112,10 @@ def _run_stage(
         table = Centroids(backend, centroids, "l2")
         if labels is None or nlist <= _ALWAYS_FULL_UP_TO:
             keys, labels = backend.nearest(table, rows)
-            if nlist > _ALWAYS_FULL_UP_TO:  # Later rounds then read memory in order.
-                order = backend.asarray(np.argsort(to_host(labels), kind="stable"))
-                rows, keys, labels = rows[order], keys[order], labels[order]
         else:
+            if number == (2 if stage.settled_below else 1):  # Many rounds are to come, and now read memory in order.
+                order = backend.asarray(np.argsort(to_host(labels), kind="stable"))
+                rows, labels, counted = rows[order], labels[order], counted[order]
             keys, labels = _nearest_nearby(backend, table, origins, rows, labels, stage.neighbours)
         previous, counted = counted, backend.xp.where(keys <= _outlier_limit(keys), labels, np.int32(nlist))
         sums_in.add(backend, sums, rows, counted, previous=previous)

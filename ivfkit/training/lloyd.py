@@ -65,8 +65,8 @@ def lloyd(
             if len(objectives) < 2:  # Twice, since far-off first centroids cost the formula its precision.
                 variance = mean_variance(centroids, totals, weights, objective)
             shift = ((new - centroids).astype(np.float64) ** 2).sum()
-            figures = xp.stack([objective, moved, (weights > 0).sum(), shift - tolerance * xp.maximum(variance, 0)])
-            inertia, rows_moved, found, excess_shift = to_host(figures).tolist()  # The round's one wait.
+            figures = [xp.asarray(figure).ravel() for figure in (objective, moved, (weights > 0).sum(), shift, variance)]
+            inertia, rows_moved, found, shift, spread = to_host(xp.concatenate(figures)).tolist()  # The one wait.
             if settled or len(objectives) == rounds:
                 break
             objectives.append(inertia)
@@ -74,5 +74,5 @@ def lloyd(
             repaired = found < len(new) and _fill_empty(data, new, xp.flatnonzero(weights <= 0))
             if not repaired and (rows_moved == 0 or inertia == 0):
                 break
-            centroids, settled = new, excess_shift <= 0 and not repaired
+            centroids, settled = new, shift <= tolerance * max(spread, 0) and not repaired
     return Clustering(centroids, objectives, inertia, int(found))

@@ -39,8 +39,8 @@ class Stream:
         return replace(self, centroids=centroids, totals=totals)
 
     def moved_by(self, move: Callable[[Array], Array]) -> "Stream":
-        names = ("centroids", "totals", "weights", "weights_at_revival")
-        return replace(self, **{name: move(getattr(self, name)) for name in names})
+        centroids, totals, weights = move(self.centroids), move(self.totals), move(self.weights)
+        return Stream(centroids, totals, weights, move(self.weights_at_revival), self.rows_since_revival)
 
 
 def step(

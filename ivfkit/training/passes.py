@@ -12,7 +12,7 @@ from ivfkit.backend.base import Array
 from ivfkit.backend.packing import Centroids
 from ivfkit.inputs import check_scale
 from ivfkit.training.data import Dataset, Shard
-from ivfkit.training.sums import FixedPoint, steady_sum
+from ivfkit.training.sums import FixedPoint
 
 
 class Assignment(NamedTuple):
@@ -68,7 +68,7 @@ def _assign(
             weights = None if shard.weights is None else shard.weights[part]
             sums_in.add(backend, sums, rows, labels[part], weights, None if previous is None else previous[part])
     moved = xp.full((), count) if previous is None else xp.count_nonzero(labels != previous)
-    return Assignment(labels, keys, memos), (sums, steady_sum(backend, keys, shard.weights), moved)
+    return Assignment(labels, keys, memos), (sums, backend.steady_sum(keys, shard.weights), moved)
 
 
 def _added(*summaries: tuple[np.ndarray, ...]) -> tuple[Any, ...]:

@@ -45,23 +45,3 @@ class FixedPoint:
         for limb in range(self.limbs - 2, -1, -1):
             total = total * 2.0**-self.limb_bits + sums[:, limb] * (1 / self.scale)
         return total[:, :-1], total[:, -1:]
-
-
-def steady_sum(backend: Backend, values: Array, weights: Array | None = None) -> Array:
-    """Two float64 parts of the sum of non-negative values, the same in any order.
-
-    Each part adds values rounded to a grid so coarse that no addition rounds again.
-    """
-    xp = backend.xp
-    rest = values.astype(np.float64) if weights is None else values * weights
-    if not len(rest):
-        return xp.zeros(2)
-    headroom = len(rest).bit_length() + 1
-    shift = xp.ldexp(xp.full((), 1.5), xp.frexp(rest.max())[1] + headroom)
-    coarse = rest + shift
-    coarse -= shift
-    rest -= coarse
-    shift = shift * 2.0 ** (headroom - 52)
-    rest += shift
-    rest -= shift
-    return xp.stack([coarse.sum(), rest.sum()])

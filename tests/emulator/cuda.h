@@ -245,6 +245,7 @@ template <typename T> T atomicAdd(T* place, T value) { return std::exchange(*pla
 template <typename T> T atomicMax(T* place, T value) { return std::exchange(*place, T(max(*place, value))); }
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 inline int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
+inline long long __double_as_longlong(double value) { return __builtin_bit_cast(long long, value); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline float __fadd_rn(float a, float b) { return a + b; }

@@ -9,7 +9,7 @@ from tests.emulator.arrays import Device, Stream, counts, ndarray, on_device
 from tests.emulator.module import RawModule
 
 FUNCTIONS = (
-    "arange ascontiguousarray concatenate count_nonzero cumsum frexp full full_like ldexp maximum minimum "
+    "arange ascontiguousarray concatenate count_nonzero cumsum full full_like maximum minimum "
     "searchsorted sort sqrt stack tile where zeros"
 )
 FUNCTIONS_THAT_WAIT = "bincount flatnonzero"

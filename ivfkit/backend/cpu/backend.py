@@ -8,8 +8,9 @@ import numpy as np
 
 from ivfkit.arrays import to_host
 from ivfkit.backend.base import Array, Found
-from ivfkit.backend.cpu import dense, reassign, scan, search, threads
+from ivfkit.backend.cpu import dense, job, reassign, scan, search, threads
 from ivfkit.backend.cpu import rows as row_passes
+from ivfkit.backend.cpu import sums as summing
 from ivfkit.backend.packing import DENSE_UP_TO, Centroids, no_results
 from ivfkit.backend.table import Table
 
@@ -23,18 +24,19 @@ _NO_WEIGHTS, _NO_LABELS = np.empty(0, np.float64), np.empty(0, np.int32)
 def _dense_cost(centroids: np.ndarray) -> float:
     """Nanoseconds a row, like every cost here fitted on one CPU. A poor fit costs only time."""
     count, dim = centroids.shape
-    return float(count * (dim + 6) / 30 + dim / 3)
+    return float(count * (dim + 6) / 32 + dim / 4)
 
 
 def _scan_cost(table: Table, width: int, k: int) -> float:
     return max(width, 1) * (table.typical_cell_size + 64) * (table.dim + 16) / 150 + k * (50 + table.dim / 4)
 
 
-def _is_worth_screening(centroids: np.ndarray) -> bool:
-    count, dim = centroids.shape
+def _is_worth_screening(centroids: Centroids, rows: int) -> bool:
+    count, dim = centroids.values.shape
     if dim <= DENSE_UP_TO:  # That screen is float32 too, and gains only from bounds kept between rounds.
         return bool(dim > 8 and count >= 512)
-    return bool(_dense_cost(centroids) > 80 + dim + count * (dim + 40) / 110)
+    saving = _dense_cost(centroids.values) - (75 + 0.6 * dim + count * (dim + 40) / 125)
+    return bool(saving * rows > (0 if centroids.is_coded else 60_000 + count * dim))
 
 
 class CpuBackend:
@@ -106,7 +108,7 @@ class CpuBackend:
 
     def nearest(self, centroids: Centroids, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         values, spherical = centroids.values, centroids.metric == "cosine"
-        if _is_worth_screening(values):
+        if _is_worth_screening(centroids, len(rows)):
             keys, ids = no_results(self, len(rows), 1)
             self.scan(centroids.table, rows, None, keys, ids)
             return keys[:, 0], ids[:, 0].astype(np.int32)
@@ -123,7 +125,7 @@ class CpuBackend:
         return keys, labels
 
     def nearest_again(self, centroids: Centroids, rows: Array, memo: Any, row_bytes: int) -> tuple[Array, Array, Any]:
-        if not _is_worth_screening(centroids.values) or not reassign.pays(centroids.values, row_bytes):
+        if not _is_worth_screening(centroids, len(rows)) or not reassign.pays(centroids.values, row_bytes):
             return *self.nearest(centroids, rows), None
         if memo is None:
             return reassign.start(centroids, *self.nearest(centroids, rows))
@@ -138,7 +140,7 @@ class CpuBackend:
             work = np.empty(scan.work_bytes(dim, cells, len(scanned[part]), k, width), np.uint8)
             scan.scan(table.descriptor_address, queries[part], probes[part], keys[part], ids[part], scanned[part], work)
 
-        threads.split(task, count, _scan_cost(table, width, k), self._most_queries(scan.query_bytes(k, width)))
+        threads.split(task, count, _scan_cost(table, width, k), self._most_queries(job.query_bytes(k) + 8 * width))
         return scanned
 
     def search(self, centroids: Table, table: Table, queries: Array, nprobe: int, k: int) -> tuple[Found, int]:
@@ -156,7 +158,7 @@ class CpuBackend:
             work = np.empty(search.work_bytes(dim, cells, len(scanned[part]), nprobe, k), np.uint8)
             fewest.append(search.search(*given, queries[part], nprobe, keys[part], ids[part], scanned[part], work))
 
-        most = self._most_queries(scan.query_bytes(k, nprobe) + search.own_bytes(dim, nprobe))
+        most = self._most_queries(job.query_bytes(k) + 8 * nprobe + search.own_bytes(dim, nprobe))
         threads.split(task, count, _scan_cost(centroids, 1, nprobe) + _scan_cost(table, nprobe, k), most)
         return Found(keys, ids, scanned), min(fewest)
 
@@ -168,10 +170,15 @@ class CpuBackend:
         total, most = row_passes.within(values, limits, flat, places)
         return flat[:total], places[:total], most
 
+    def steady_sum(self, values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+        parts = np.empty(2)
+        summing.steady_sum(values, _NO_WEIGHTS if weights is None else weights, len(values).bit_length() + 1, parts)
+        return parts
+
     def sum_rows(
         self, sums: Array, rows: Array, weights: Array | None, labels: Array, previous: Array | None,
         scale: float, limb_bits: int,
     ) -> None:  # fmt: skip
         weights = _NO_WEIGHTS if weights is None else weights
         previous = _NO_LABELS if previous is None else previous
-        row_passes.sum_rows(sums, rows, weights, labels, previous, scale, 2.0**limb_bits)
+        summing.sum_rows(sums, rows, weights, labels, previous, scale, 2.0**limb_bits)

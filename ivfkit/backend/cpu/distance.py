@@ -29,18 +29,18 @@ def _add_partial_sums(sums: list[Value]) -> Value:
     return twos[0].pick(low, twos[1]) + twos[0].pick(high, twos[1])
 
 
-def _eight_keys(subtract: bool, divide: bool) -> Any:
+def _eight_keys(subtract: bool, divide: bool, paired: bool) -> Any:
     @emitted(types.void, types.int64, types.int64, types.int64, types.int64)
     def measure(code: Code, query: Value, addresses: Value, dim: Value, keys: Value) -> None:
-        """With `divide`, `keys` holds the rows' norms on entry."""
+        """With `divide`, `keys` holds the rows' norms on entry. With `paired`, `query` lists one for each row."""
         rows = [(addresses + 8 * i).load(I64) for i in range(AT_ONCE)]
+        queries = [(query + 8 * i).load(I64) if paired else query for i in range(AT_ONCE)]
         norms = keys.load(_SUMS)
         sums = [code.variable(0, _SUMS) for _ in rows]
 
         def step(offset: Value, load: Any) -> None:
-            components = load(query)
             for i, total in enumerate(sums):
-                row = load(rows[i]) / norms[i] if divide else load(rows[i])
+                components, row = load(queries[i]), load(rows[i]) / norms[i] if divide else load(rows[i])
                 left, right = (components - row,) * 2 if subtract else (components, row)
                 total.value = left.fma(right, total.value)
 
@@ -53,7 +53,33 @@ def _eight_keys(subtract: bool, divide: bool) -> Any:
     return measure
 
 
-_squared, _unit_squared, _negated_product = _eight_keys(True, False), _eight_keys(True, True), _eight_keys(False, False)
+def _measurer(paired: bool) -> Any:
+    squared, unit_squared = _eight_keys(True, False, paired), _eight_keys(True, True, paired)
+    negated_product = _eight_keys(False, False, paired)
+
+    def measure(table: Any, query: int, addresses: int, keys: int) -> None:
+        """Write the keys of eight rows, for queries that are not zero. `keys` holds any norms on entry."""
+        if table.metric == IP:
+            negated_product(query, addresses, table.dim, keys)
+        elif table.norms:
+            unit_squared(query, addresses, table.dim, keys)
+        else:
+            squared(query, addresses, table.dim, keys)
+        if table.metric == COSINE:
+            for i in range(AT_ONCE):
+                floats(keys)[i] = min(floats(keys)[i], np.float32(4))
+
+    measure.__qualname__ = "measure_pairs" if paired else "measure_eight"
+    return inner(measure)
+
+
+measure_eight, measure_pairs = _measurer(paired=False), _measurer(paired=True)
+
+
+@inner
+def precedes(key: float, row_id: int, other_key: float, other_id: int) -> Any:
+    # Unsigned, so that id -1 follows every real one.
+    return (key < other_key) | ((key == other_key) & (np.uint64(row_id) < np.uint64(other_id)))
 
 
 @inner
@@ -69,20 +95,6 @@ def is_zero_direction(table: Any, query: int) -> bool:
         if floats(query)[i] != 0:
             return False
     return True
-
-
-@inner
-def measure_eight(table: Any, query: int, is_zero: bool, addresses: int, keys: int) -> None:
-    """Write the keys of eight rows. If the table has norms, `keys` holds them on entry."""
-    if table.metric == IP:
-        _negated_product(query, addresses, table.dim, keys)
-    elif table.norms:
-        _unit_squared(query, addresses, table.dim, keys)
-    else:
-        _squared(query, addresses, table.dim, keys)
-    if table.metric == COSINE:
-        for i in range(AT_ONCE):
-            floats(keys)[i] = np.float32(2) if is_zero else min(floats(keys)[i], np.float32(4))
 
 
 @emitted(types.float64, types.int64, types.int64)

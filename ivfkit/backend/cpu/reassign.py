@@ -10,12 +10,12 @@ import numpy as np
 from numba import types
 
 from ivfkit import rounding
-from ivfkit.backend.cpu import shortlist, threads
+from ivfkit.backend.cpu import threads
 from ivfkit.backend.cpu.coding import FORM, LOWEST, OWNER, code_query, coded_bytes, distance_at_most
 from ivfkit.backend.cpu.distance import is_zero_direction, row_address, table_at
 from ivfkit.backend.cpu.jit import entry, reads, writes
-from ivfkit.backend.cpu.job import job_bytes, open_job
-from ivfkit.backend.cpu.scan import query_bytes, screen_span
+from ivfkit.backend.cpu.job import job_bytes, open_job, open_query, settle
+from ivfkit.backend.cpu.scan import screen_span
 from ivfkit.backend.cpu.screen import SPAN_ROWS
 from ivfkit.backend.cpu.simd import F32, I64, Code, Value, Vector, address_of, emitted, floats, ints, longs
 from ivfkit.backend.packing import Centroids
@@ -70,9 +70,9 @@ def _reassign(
     """Groups hold `size` centroids, and none of group g moved farther than `moves[g]`."""
     table = table_at(descriptor)
     shrink, stride, count = np.float32(1) - table.margin, coded_bytes(table.dim), ints(table.sizes)[0]
-    job = open_job(table, 1, min(len(rows), _BATCH_ROWS), address_of(work))
+    held = min(len(rows), _BATCH_ROWS)
+    job = open_job(table, np.int64(1), held, held, address_of(work))
     coded, records, reach, due = job.coded, job.listed, floats(job.rest), longs(job.rest + 4 * _BATCH_ROWS)
-    job.lists = job.rest + _OWN_BYTES
     for first in range(0, len(rows), _BATCH_ROWS):
         batch = min(_BATCH_ROWS, len(rows) - first)
         job.queries = address_of(rows) + 4 * first * table.dim
@@ -83,7 +83,7 @@ def _reassign(
             old_centroid = row_address(table.pages, np.int64(old_labels[first + q]), table.dim)
             reach[q] = np.float32(2) if is_zero else distance_at_most(table, row, old_centroid, job.residual) / shrink
             keys[first + q], labels[first + q] = reach[q] * reach[q], -1
-            shortlist.open_list(job, q)
+            open_query(job, q)
             code_query(table, job, q, is_zero, np.int64(0), record)
             at = 4 * (first + q) * len(moves)
             due[q] = _age(
@@ -103,9 +103,7 @@ def _reassign(
                     r = np.uint64(first + ints(record)[OWNER])
                     least = np.sqrt(max(floats(record)[LOWEST], np.float32(0))) * shrink - table.length_floor
                     bounds[r, group] = least if start == group * size else min(least, bounds[r, group])
-        for q in range(batch):
-            longs(records)[q] = q
-        shortlist.finish(table, job, records, batch)
+        settle(table, job, batch)
 
 
 def _group_size(centroids: np.ndarray, row_bytes: int) -> int:
@@ -136,7 +134,7 @@ def resume(centroids: Centroids, rows: np.ndarray, memo: Memo, row_bytes: int) -
 
     def task(part: slice) -> None:
         batch = min(len(keys[part]), _BATCH_ROWS)
-        work = np.empty(job_bytes(dim, batch) + _OWN_BYTES + batch * query_bytes(1, 0), np.uint8)
+        work = np.empty(job_bytes(dim, 1, batch, batch) + _OWN_BYTES, np.uint8)
         known = (size, group_moves, memo.labels[part], old_bounds[part])
         _reassign(table.descriptor_address, rows[part], *known, bounds[part], keys[part], labels[part], work)
 

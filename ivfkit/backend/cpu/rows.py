@@ -1,4 +1,4 @@
-"""Primitives that pass over rows once: checking, measuring, copying, coding and summing them."""
+"""Primitives that pass over rows once: checking, measuring, copying and coding them."""
 
 from typing import Any
 
@@ -7,10 +7,9 @@ from numba import types
 
 from ivfkit.backend.cpu.coding import code_row, coded_bytes, residual_bytes
 from ivfkit.backend.cpu.distance import divide_by_norm, norm, row_address, table_at
-from ivfkit.backend.cpu.jit import entry, inner, reads, writes
+from ivfkit.backend.cpu.jit import entry, reads, writes
 from ivfkit.backend.cpu.simd import (
     F32,
-    F64,
     I32,
     I64,
     Code,
@@ -26,7 +25,6 @@ from ivfkit.backend.cpu.simd import (
 from ivfkit.backend.table import BLOCK_ROWS
 
 _ROWS_AHEAD = 4
-_ROUNDER = 1.5 * 2**52  # Adding it rounds to an integer, held in the sum's low bits.
 
 
 @emitted(types.UniTuple(types.float32, 2), types.int64, types.int64)
@@ -124,45 +122,3 @@ def encode(descriptor: int, slots: Any, cells: Any, positions: Any, squares: Any
             row, is_zero = unit, length == 0
         squares[r] = code_row(table, row, is_zero, np.int64(cells[r]), np.int64(positions[r]), residual, record)
         ints(table.slots)[positions[r]] = slots[r]
-
-
-def _add_limbs(code: Code, rest: Value, sums: Value, limbs: Value, stride: Value, base: Value) -> None:
-    remainder = code.variable(rest, rest.kind)
-    kind = Vector(I64, rest.kind.count) if isinstance(rest.kind, Vector) else I64
-    with code.loop(0, limbs) as limb:
-        rounded = remainder.value + _ROUNDER
-        target = sums + limb * stride
-        target.store(target.load(kind) + (rounded.view(kind) - int(np.float64(_ROUNDER).view(np.int64))))
-        remainder.value = (remainder.value - (rounded - _ROUNDER)) * base
-
-
-@emitted(types.void, types.int64, types.int64, types.float64, types.int64, types.int64, types.float64)
-def _add_scaled(code: Code, row: Value, dim: Value, factor: Value, sums: Value, limbs: Value, base: Value) -> None:
-    stride, whole = (dim + 1) * 8, dim & -8
-    with code.loop(0, whole, 8) as i:
-        lanes = (row + i * 4).load(Vector(F32, 8)).convert("fpext", F64)
-        _add_limbs(code, lanes * factor, sums + i * 8, limbs, stride, base)
-    with code.loop(whole, dim) as i:
-        _add_limbs(code, (row + i * 4).load(F32).convert("fpext", F64) * factor, sums + i * 8, limbs, stride, base)
-    _add_limbs(code, factor, sums + dim * 8, limbs, stride, base)
-
-
-@inner
-def _add_row(sums: Any, label: int, row: int, factor: float, base: float) -> None:
-    limbs, columns = sums.shape[1], sums.shape[2]
-    _add_scaled(row, columns - 1, factor, address_of(sums) + 8 * label * limbs * columns, limbs, base)
-
-
-@entry(
-    writes(types.int64, 3), reads(types.float32, 2), reads(types.float64), reads(types.int32), reads(types.int32),
-    types.float64, types.float64,
-)  # fmt: skip
-def sum_rows(sums: Any, rows: Any, weights: Any, labels: Any, previous: Any, scale: float, base: float) -> None:
-    """`Backend.sum_rows`, with empty arrays for None. Rounding is symmetric, so a row leaves as it came."""
-    for r in range(len(rows)):
-        if len(previous) and previous[r] == labels[r]:
-            continue
-        row, factor = address_of(rows) + 4 * r * rows.shape[1], scale * weights[r] if len(weights) else scale
-        _add_row(sums, labels[r], row, factor, base)
-        if len(previous):
-            _add_row(sums, previous[r], row, -factor, base)

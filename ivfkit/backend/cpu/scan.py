@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from ivfkit.backend.cpu import shortlist
+from ivfkit.backend.cpu import shortlist, winner
 from ivfkit.backend.cpu.coding import LOWEST, OWNER, code_query, coded_bytes
 from ivfkit.backend.cpu.distance import is_zero_direction, table_at
 from ivfkit.backend.cpu.jit import entry, inner, reads, writes
-from ivfkit.backend.cpu.job import job_bytes, open_job
+from ivfkit.backend.cpu.job import job_bytes, open_job, open_query, settle
 from ivfkit.backend.cpu.screen import LOWER_STRIDE, SPAN_ROWS, TILE_QUERIES, bound_span
-from ivfkit.backend.cpu.simd import address_of, floats, ints, longs, prefetch, prefetch_bytes
+from ivfkit.backend.cpu.simd import address_of, floats, ints, longs, prefetch_bytes
 from ivfkit.backend.table import BLOCK_ROWS
 
 _GROUP = 64  # Queries that are coded together and then share each span while it is in cache.
@@ -20,15 +20,11 @@ _SPAN_BYTES = 256 << 10
 _PAIRS_A_CELL_WORTH_TWO_PHASES = 6
 
 
-def query_bytes(k: int, width: int) -> int:
-    return shortlist.list_bytes(shortlist.capacity_for(k)) + 8 * max(width, 1)
-
-
 @lru_cache(64)
 def work_bytes(dim: int, cells: int, count: int, k: int, width: int) -> int:
     """Scratch for `scan_queries`."""
-    coded = min(count, _GROUP)
-    return job_bytes(dim, coded) + 8 * (cells + 1) + (count if width else coded) * query_bytes(k, width)
+    held = count if width else min(count, _GROUP)
+    return job_bytes(dim, k, min(count, _GROUP), held) + 8 * (cells + 1) + 8 * held * max(width, 1)
 
 
 @inner
@@ -41,8 +37,9 @@ def screen_span(table: Any, job: Any, position: int, rows: int, count: int) -> N
         for j in range(TILE_QUERIES if many else 1):
             record = longs(job.listed)[i]
             q = np.int64(ints(record)[OWNER])
-            if floats(record)[LOWEST] <= shortlist.threshold_of(job, q):
-                shortlist.collect(table, job, q, record, position, rows, job.lower + j * LOWER_STRIDE)
+            if floats(record)[LOWEST] <= floats(job.thresholds)[q]:
+                given = (table, job, q, record, position, rows, job.lower + j * LOWER_STRIDE)
+                winner.collect(*given) if job.k == 1 else shortlist.collect(*given)
             i += 1
 
 
@@ -52,7 +49,6 @@ def _scan_cell(table: Any, job: Any, cell: int, pairs: int, count: int, more: in
     for i in range(count):
         if i + 2 < count + more:
             ahead = ints(pairs)[2 * i + 4]
-            prefetch(job.lists + ahead * shortlist.list_bytes(job.capacity))
             prefetch_bytes(job.queries + 4 * ahead * table.dim, min(4 * table.dim, 4096))
         q, record = np.int64(ints(pairs)[2 * i]), job.coded + i * coded_bytes(table.dim)
         code_query(table, job, q, is_zero_direction(table, job.queries + 4 * q * table.dim), cell, record)
@@ -107,15 +103,14 @@ def scan_queries(
 ) -> None:  # fmt: skip
     """`Backend.scan` on addresses, where a width of 0 means cell 0."""
     step = total_queries if width else min(total_queries, _GROUP)
-    job = open_job(table, k, min(step, _GROUP), work)
+    job = open_job(table, k, min(step, _GROUP), step, work)
     counts, pairs = job.rest, job.rest + 8 * (table.cells + 1)
-    job.lists = pairs + 8 * step * max(width, 1)
 
     for first in range(0, total_queries, step):
         count, rows_seen = min(step, total_queries - first), longs(scanned + 8 * first)
         job.queries, job.keys, job.ids = queries + 4 * first * table.dim, keys + 4 * first * k, ids + 8 * first * k
         for q in range(count):
-            shortlist.open_list(job, q)
+            open_query(job, q)
             longs(pairs)[q], rows_seen[q] = q, 0
         # Nearest cells go first, so that the rest meet a tight threshold, unless a small batch
         # would lose more by reading those cells from memory twice.
@@ -133,9 +128,7 @@ def scan_queries(
                 if eligible:
                     _scan_cell(table, job, cell, pairs + 8 * done, run, total - done - run)
                 done += run
-        for q in range(count):
-            longs(pairs)[q] = q
-        shortlist.finish(table, job, pairs, count)
+        settle(table, job, count)
 
 
 @entry(

@@ -17,6 +17,7 @@ from ivfkit.backend.cpu.coding import (
     WIDTH,
     WORD_BYTES,
     codes_at,
+    scalars_at,
     words_at,
 )
 from ivfkit.backend.cpu.dot import Dense, Portable
@@ -34,6 +35,7 @@ from ivfkit.backend.table import BLOCK_ROWS, SCALAR_WORDS
 
 SPAN_ROWS = 4096  # The most rows whose bounds are held at once.
 TILE_QUERIES = 4
+MASK_ROWS = 64
 LOWER_STRIDE = 4 * (SPAN_ROWS + 4 * BLOCK_ROWS)
 
 _address, _count, _float = types.int64, types.int64, types.float32
@@ -124,7 +126,7 @@ def _upper(kind: Any, lower: Value, scalars: Value, base: Value, record: Value, 
 
 
 @emitted(_float, _address, _address, _address, _address, _float)
-def upper_bound(code: Code, lower: Value, scalars: Value, base: Value, record: Value, margin: Value) -> Value:
+def _upper_bound(code: Code, lower: Value, scalars: Value, base: Value, record: Value, margin: Value) -> Value:
     """One row's upper bound, from the addresses of its lower bound, scalars and base."""
     return _upper(F32, lower, scalars, base, record, margin)
 
@@ -144,3 +146,21 @@ def least_upper_bounds(
             least.value = _upper(kind, lower + at * 4, block, bases + at * 4, record, margin).min(least.value)
             row.value = at + count
         (buckets + bucket * 4).store(least.value)
+
+
+@inner
+def upper_of(table: Any, record: int, position: int, lower: int, row: int) -> float:
+    at = position + row
+    return _upper_bound(lower + 4 * row, scalars_at(table, at), table.bases + 4 * at, record, table.margin)
+
+
+@emitted(types.int64, _address, _float)
+def at_most(code: Code, values: Value, limit: Value) -> Value:
+    return (values.load(Vector(F32, MASK_ROWS)) <= limit).mask()
+
+
+@inner
+def passing(lower: int, first: int, rows: int, threshold: float) -> int:
+    """A bit for each of a span's rows from `first` on whose lower bound passes."""
+    mask = at_most(lower + 4 * first, threshold)
+    return mask if rows - first >= MASK_ROWS else mask & (1 << rows - first) - 1

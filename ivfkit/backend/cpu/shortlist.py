@@ -1,7 +1,6 @@
 """One query's survivors: held with their bounds, thinned as the threshold falls, then verified.
 
-A shortlist is a header of two words (threshold, length) and three arrays of `capacity` words:
-lower bounds, upper bounds and positions.
+A shortlist is its length, and three arrays of `capacity` words: lower bounds, positions and upper bounds.
 """
 
 from typing import Any
@@ -9,10 +8,10 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from ivfkit.backend.cpu.coding import LOWEST, scalars_at
-from ivfkit.backend.cpu.distance import AT_ONCE, is_zero_direction, measure_eight, row_address
+from ivfkit.backend.cpu.coding import scalars_at
+from ivfkit.backend.cpu.distance import AT_ONCE, is_zero_direction, measure_eight, precedes, row_address
 from ivfkit.backend.cpu.jit import inner
-from ivfkit.backend.cpu.screen import SPAN_ROWS, least_upper_bounds, upper_bound
+from ivfkit.backend.cpu.screen import MASK_ROWS, SPAN_ROWS, at_most, least_upper_bounds, passing, upper_of
 from ivfkit.backend.cpu.simd import (
     F32,
     I32,
@@ -33,8 +32,6 @@ from ivfkit.backend.table import BLOCK_ROWS
 # Finite, so that the infinite bound of an absent or excluded row never passes.
 NO_THRESHOLD: Any = np.finfo(np.float32).max
 _BATCH = 128  # Survivors verified and sorted together.
-_MASK_ROWS = 64
-_MOST_PREFETCHED = 1024
 WORK_BYTES = max(4 * SPAN_ROWS, 32 * (_BATCH + 16))
 
 _address, _count, _float = types.int64, types.int64, types.float32
@@ -49,18 +46,6 @@ def capacity_for(k: int) -> int:
 @inner
 def list_bytes(capacity: int) -> int:
     return 8 + 12 * capacity + 64  # Padded for the infinities that round a count up to a vector.
-
-
-@emitted(types.int64, _address, _float)
-def _at_most(code: Code, values: Value, limit: Value) -> Value:
-    return (values.load(Vector(F32, _MASK_ROWS)) <= limit).mask()
-
-
-@inner
-def _passing(lower: int, first: int, rows: int, threshold: float) -> int:
-    """A bit for each of a span's rows from `first` on whose lower bound passes."""
-    mask = _at_most(lower + 4 * first, threshold)
-    return mask if rows - first >= _MASK_ROWS else mask & (1 << rows - first) - 1
 
 
 def _tally(code: Code, values: Value, count: Value, passes: Any) -> Value:
@@ -107,8 +92,6 @@ def _between(code: Code, low: Value, high: Value) -> Value:
 def _kth_or_above(values: int, count: int, k: int) -> float:
     """A value that at least k of the padded `values` do not exceed, and few more."""
     low, high = _finite_range(values, count)
-    if k == 1:
-        return low
     if _count_at_most(values, count, high) < k:
         return NO_THRESHOLD
     for _ in range(24):
@@ -118,12 +101,6 @@ def _kth_or_above(values: int, count: int, k: int) -> float:
         if np.uint64(below - k) <= np.uint64(k >> 3):
             break
     return high
-
-
-@inner
-def _precedes(key: float, row_id: int, other_key: float, other_id: int) -> Any:
-    # Unsigned, so that id -1 follows every real one.
-    return (key < other_key) | ((key == other_key) & (np.uint64(row_id) < np.uint64(other_id)))
 
 
 @inner
@@ -150,7 +127,7 @@ def _merge(found_keys: int, found_ids: int, count: int, order: int, best_keys: i
         old -= 1
     for new in range(count - 1, -1, -1):
         key, row_id = keys[by_rank[new]], ids[by_rank[new]]
-        while old >= 0 and _precedes(key, row_id, kept_keys[old], kept_ids[old]):
+        while old >= 0 and precedes(key, row_id, kept_keys[old], kept_ids[old]):
             if old + new + 1 < k:
                 kept_keys[old + new + 1], kept_ids[old + new + 1] = kept_keys[old], kept_ids[old]
             old -= 1
@@ -178,138 +155,88 @@ def _verify(table: Any, job: Any, q: int, positions: int, count: int) -> None:
         longs(addresses)[count + i], keys[count + i] = longs(addresses)[0], 1
 
     query = job.queries + 4 * q * table.dim
-    is_zero = is_zero_direction(table, query)
     for i in range(0, count, AT_ONCE):
-        measure_eight(table, query, is_zero, addresses + 8 * i, found_keys + 4 * i)
+        measure_eight(table, query, addresses + 8 * i, found_keys + 4 * i)
+    for i in range(count if is_zero_direction(table, query) else 0):
+        keys[i] = 2
 
     best_keys, best_ids = job.keys + 4 * q * job.k, job.ids + 8 * q * job.k
     worst_key, worst_id = floats(best_keys)[job.k - 1], longs(best_ids)[job.k - 1]
     kept = 0
-    if job.k == 1:
-        for i in range(count):
-            row_id = longs(table.ids)[ids[i]]
-            if _precedes(keys[i], row_id, worst_key, worst_id):
-                worst_key, worst_id = keys[i], row_id
-        floats(best_keys)[0], longs(best_ids)[0] = worst_key, worst_id
-        return
     for i in range(count):
         key, row_id = keys[i], longs(table.ids)[ids[i]]
         keys[kept], ids[kept] = key, row_id
-        kept += _precedes(key, row_id, worst_key, worst_id)
+        kept += precedes(key, row_id, worst_key, worst_id)
     _merge(found_keys, found_ids, kept, order, best_keys, best_ids, job.k)
 
 
 @inner
-def threshold_of(job: Any, q: int) -> float:
-    return floats(job.lists + q * list_bytes(job.capacity))[0]
-
-
-@inner
-def open_list(job: Any, q: int) -> None:
-    header = job.lists + q * list_bytes(job.capacity)
-    floats(header)[0] = min(floats(job.keys)[(q + 1) * job.k - 1], NO_THRESHOLD)
-    ints(header)[1] = 0
+def list_of(job: Any, q: int) -> tuple[Any, int, int, int]:
+    """A pointer to the length, and the addresses of the three arrays."""
+    start = job.lists + q * list_bytes(job.capacity)
+    return longs(start), start + 8, start + 8 + 4 * job.capacity, start + 8 + 8 * job.capacity
 
 
 @inner
 def _narrow(job: Any, q: int) -> None:
     """Lower the threshold and drop what it rules out."""
-    header = job.lists + q * list_bytes(job.capacity)
-    lowers, positions, uppers = header + 8, header + 8 + 4 * job.capacity, header + 8 + 8 * job.capacity
-    count = ints(header)[1] + 0  # As int64.
-    if count > max(job.k, AT_ONCE):
-        _pad(uppers + 4 * count)
-        threshold, kept = min(floats(header)[0], _kth_or_above(uppers, count, job.k)), 0
-        for i in range(count):
+    length, lowers, positions, uppers = list_of(job, q)
+    if length[0] > max(job.k, AT_ONCE):
+        _pad(uppers + 4 * length[0])
+        threshold, kept = min(floats(job.thresholds)[q], _kth_or_above(uppers, length[0], job.k)), 0
+        for i in range(length[0]):
             lower = floats(lowers)[i]
             floats(lowers)[kept], floats(uppers)[kept] = lower, floats(uppers)[i]
             ints(positions)[kept] = ints(positions)[i]
             kept += lower <= threshold
-        floats(header)[0], ints(header)[1] = threshold, kept
-
-
-@inner
-def _positions(job: Any, q: int) -> tuple[int, int]:
-    header = job.lists + q * list_bytes(job.capacity)
-    return header + 8 + 4 * job.capacity, ints(header)[1] + 0
+        floats(job.thresholds)[q], length[0] = threshold, kept
 
 
 @inner
 def _settle(table: Any, job: Any, q: int) -> None:
     """Verify all of a shortlist, which leaves it empty."""
-    header, (positions, count) = job.lists + q * list_bytes(job.capacity), _positions(job, q)
-    for first in range(0, count, _BATCH):
-        _verify(table, job, q, positions + 4 * first, min(_BATCH, count - first))
-    floats(header)[0], ints(header)[1] = min(floats(header)[0], floats(job.keys)[(q + 1) * job.k - 1]), 0
+    length, _, positions, _ = list_of(job, q)
+    for first in range(0, length[0], _BATCH):
+        _verify(table, job, q, positions + 4 * first, min(_BATCH, length[0] - first))
+    floats(job.thresholds)[q], length[0] = min(floats(job.thresholds)[q], floats(job.keys)[(q + 1) * job.k - 1]), 0
 
 
 @inner
-def finish(table: Any, job: Any, order: int, count: int) -> None:
-    """Settle the queries in the low halves of `order`.
-
-    A row is three cache misses away: list, slot, row. Each is started one query before it is needed.
-    """
-    queries, is_cached = ints(order), table.cells == 1
-    for i in range(-3, count):
-        if i + 3 < count and not is_cached:
-            header = job.lists + queries[2 * i + 6] * list_bytes(job.capacity)
-            prefetch_bytes(header, min(list_bytes(job.capacity), _MOST_PREFETCHED))
-        if 0 <= i + 2 < count:
-            _narrow(job, np.int64(queries[2 * i + 4]))
-            positions, held = _positions(job, np.int64(queries[2 * i + 4]))
-            for j in range(0 if is_cached else min(held, _BATCH)):
-                prefetch(table.slots + 4 * ints(positions)[j])
-        if 0 <= i + 1 < count and not is_cached:
-            positions, held = _positions(job, np.int64(queries[2 * i + 2]))
-            prefetch_bytes(job.queries + 4 * queries[2 * i + 2] * table.dim, min(4 * table.dim, _MOST_PREFETCHED))
-            for j in range(min(held, _BATCH)):
-                slot = np.int64(ints(table.slots)[ints(positions)[j]])
-                prefetch(table.ids + 8 * slot)
-                prefetch_bytes(row_address(table.pages, slot, table.dim), min(4 * table.dim, 256))
-        if i >= 0:
-            _settle(table, job, np.int64(queries[2 * i]))
-
-
-@inner
-def _upper_of(table: Any, record: int, position: int, lower: int, row: int) -> float:
-    at = position + row
-    return upper_bound(lower + 4 * row, scalars_at(table, at), table.bases + 4 * at, record, table.margin)
-
-
-@inner
-def _upper_of_lowest(table: Any, record: int, position: int, rows: int, lower: int) -> float:
-    for first in range(0, rows, _MASK_ROWS):
-        mask = _passing(lower, first, rows, floats(record)[LOWEST])
-        if mask:
-            return _upper_of(table, record, position, lower, first + lowest_bit(mask))
-    return NO_THRESHOLD  # The lowest bound was that of a row past the span.
+def settle(table: Any, job: Any, count: int) -> None:
+    """Verify what is left for `count` queries. Each one's slots are fetched while the one before is measured."""
+    _narrow(job, np.int64(0))
+    for q in range(count):
+        if q + 1 < count:
+            _narrow(job, q + 1)
+            length, _, positions, _ = list_of(job, q + 1)
+            for i in range(min(length[0], _BATCH)):
+                prefetch(table.slots + 4 * ints(positions)[i])
+            prefetch_bytes(job.lists + (q + 2) * list_bytes(job.capacity), min(list_bytes(job.capacity), 1024))
+        _settle(table, job, q)
 
 
 @inner
 def collect(table: Any, job: Any, q: int, record: int, position: int, rows: int, lower: int) -> None:
     """Add to query q's shortlist the rows of a span whose lower bounds pass its threshold."""
-    header = job.lists + q * list_bytes(job.capacity)
-    lowers, positions, uppers = header + 8, header + 8 + 4 * job.capacity, header + 8 + 8 * job.capacity
-    if floats(header)[0] == NO_THRESHOLD and job.k == 1:
-        floats(header)[0] = _upper_of_lowest(table, record, position, rows, lower)
-    elif floats(header)[0] == NO_THRESHOLD and rows >= job.k:
+    (length, lowers, positions, uppers), threshold = list_of(job, q), floats(job.thresholds + 4 * q)
+    if threshold[0] == NO_THRESHOLD and rows >= job.k:
         buckets = (min(4 * job.k, rows) + BLOCK_ROWS - 1) // BLOCK_ROWS * BLOCK_ROWS
         scalars, bases = scalars_at(table, position), table.bases + 4 * position
         least_upper_bounds(lower, scalars, bases, record, table.margin, table.block_bytes, rows, job.work, buckets)
-        floats(header)[0] = min(_kth_or_above(job.work, buckets, job.k), NO_THRESHOLD)
+        threshold[0] = min(_kth_or_above(job.work, buckets, job.k), NO_THRESHOLD)
 
-    for first in range(0, rows, _MASK_ROWS):
-        mask = _passing(lower, first, rows, floats(header)[0])
+    for first in range(0, rows, MASK_ROWS):
+        mask = passing(lower, first, rows, threshold[0])
         while mask:
-            row = first + lowest_bit(mask)
+            row, count = first + lowest_bit(mask), length[0]
             mask &= mask - 1
-            at, count = position + row, ints(header)[1]
-            floats(lowers)[count] = floats(lower)[row]
-            floats(uppers)[count] = _upper_of(table, record, position, lower, row)
-            ints(positions)[count] = at
-            ints(header)[1] = count + 1
+            floats(lowers)[count], floats(uppers)[count] = (
+                floats(lower)[row],
+                upper_of(table, record, position, lower, row),
+            )
+            ints(positions)[count], length[0] = position + row, count + 1
             if count + 1 == job.capacity:
                 _narrow(job, q)
-                if ints(header)[1] > job.capacity - job.k // 4 - 8:
+                if length[0] > job.capacity - job.k // 4 - 8:
                     _settle(table, job, q)
-                mask &= _at_most(lower + 4 * first, floats(header)[0])
+                mask &= at_most(lower + 4 * first, threshold[0])

@@ -123,6 +123,14 @@ class CudaBackend:
         self._launch(*given, counts, ends, flat, places)
         return flat, places, int(on_host.max())
 
+    def steady_sum(self, values: Array, weights: Array | None) -> Array:
+        figures, threads = self.xp.zeros(3, np.float64), min(len(values), _MOST_LOOPING_THREADS // 64)
+        for adding in (False, True):
+            self._launch(
+                "steady_sum", threads, values, weights, len(values), len(values).bit_length() + 1, adding, figures
+            )
+        return figures[:2]
+
     def sum_rows(
         self, sums: Array, rows: Array, weights: Array | None, labels: Array, previous: Array | None,
         scale: float, limb_bits: int,

@@ -1,0 +1,69 @@
+"""Sums that do not depend on the order of their terms."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from ivfkit.backend.cpu.jit import entry, inner, reads, writes
+from ivfkit.backend.cpu.simd import F32, F64, I64, Code, Value, Vector, address_of, emitted
+
+_ROUNDER = 1.5 * 2**52  # Adding it rounds to an integer, held in the sum's low bits.
+
+
+@entry(reads(types.float32), reads(types.float64), types.int64, writes(types.float64))
+def steady_sum(values: Any, weights: Any, headroom: int, parts: Any) -> None:
+    """`Backend.steady_sum`, with an empty array for no weights."""
+    largest, coarse, fine = 0.0, 0.0, 0.0
+    for i in range(len(values)):
+        largest = max(largest, values[i] * (weights[i] if len(weights) else 1.0))
+    shift = math.ldexp(1.5, math.frexp(largest)[1] + headroom)
+    fine_shift = math.ldexp(shift, headroom - 52)
+    for i in range(len(values)):
+        term = values[i] * (weights[i] if len(weights) else 1.0)
+        rounded = term + shift - shift
+        coarse, fine = coarse + rounded, fine + (term - rounded + fine_shift - fine_shift)
+    parts[0], parts[1] = coarse, fine
+
+
+def _add_limbs(code: Code, rest: Value, sums: Value, limbs: Value, stride: Value, base: Value) -> None:
+    remainder = code.variable(rest, rest.kind)
+    kind = Vector(I64, rest.kind.count) if isinstance(rest.kind, Vector) else I64
+    with code.loop(0, limbs) as limb:
+        rounded = remainder.value + _ROUNDER
+        target = sums + limb * stride
+        target.store(target.load(kind) + (rounded.view(kind) - int(np.float64(_ROUNDER).view(np.int64))))
+        remainder.value = (remainder.value - (rounded - _ROUNDER)) * base
+
+
+@emitted(types.void, types.int64, types.int64, types.float64, types.int64, types.int64, types.float64)
+def _add_scaled(code: Code, row: Value, dim: Value, factor: Value, sums: Value, limbs: Value, base: Value) -> None:
+    stride, whole = (dim + 1) * 8, dim & -8
+    with code.loop(0, whole, 8) as i:
+        lanes = (row + i * 4).load(Vector(F32, 8)).convert("fpext", F64)
+        _add_limbs(code, lanes * factor, sums + i * 8, limbs, stride, base)
+    with code.loop(whole, dim) as i:
+        _add_limbs(code, (row + i * 4).load(F32).convert("fpext", F64) * factor, sums + i * 8, limbs, stride, base)
+    _add_limbs(code, factor, sums + dim * 8, limbs, stride, base)
+
+
+@inner
+def _add_row(sums: Any, label: int, row: int, factor: float, base: float) -> None:
+    limbs, columns = sums.shape[1], sums.shape[2]
+    _add_scaled(row, columns - 1, factor, address_of(sums) + 8 * label * limbs * columns, limbs, base)
+
+
+@entry(
+    writes(types.int64, 3), reads(types.float32, 2), reads(types.float64), reads(types.int32), reads(types.int32),
+    types.float64, types.float64,
+)  # fmt: skip
+def sum_rows(sums: Any, rows: Any, weights: Any, labels: Any, previous: Any, scale: float, base: float) -> None:
+    """`Backend.sum_rows`, with empty arrays for None. Rounding is symmetric, so a row leaves as it came."""
+    for r in range(len(rows)):
+        if len(previous) and previous[r] == labels[r]:
+            continue
+        row, factor = address_of(rows) + 4 * r * rows.shape[1], scale * weights[r] if len(weights) else scale
+        _add_row(sums, labels[r], row, factor, base)
+        if len(previous):
+            _add_row(sums, previous[r], row, -factor, base)

@@ -1,0 +1,36 @@
+"""Where new rows go within their cells: a counting sort, on the host."""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from ivfkit.backend.cpu.jit import entry, reads, writes
+from ivfkit.backend.table import BLOCK_ROWS
+
+
+@entry(reads(types.int32), reads(types.int32), reads(types.int64), writes(types.int64, 2), writes(types.int32, 2))
+def _place(slots: Any, cells: Any, starts: Any, running: Any, placed: Any) -> None:
+    sizes, next_free, total = running[0], running[1], 0
+    for cell in cells:
+        next_free[cell] += 1
+    for cell in range(len(sizes)):
+        next_free[cell], total = total, total + next_free[cell]
+    for row in range(len(cells)):
+        cell = cells[row]
+        at = next_free[cell]
+        placed[0, at], placed[1, at], placed[2, at] = slots[row], cell, starts[cell] * BLOCK_ROWS + sizes[cell]
+        placed[3, row], placed[4, row] = at, sizes[cell]
+        next_free[cell], sizes[cell] = at + 1, sizes[cell] + 1
+
+
+def place(slots: np.ndarray, cells: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Put rows after the `sizes` that their cells hold.
+
+    Returns their slots, cells and positions in order of cell; then, in their own order, where each is
+    in that order and its place in its cell.
+    """
+    running, placed = np.zeros((2, len(sizes)), np.int64), np.empty((5, len(slots)), np.int32)
+    running[0] = sizes
+    _place(slots, cells, starts, running, placed)
+    return placed[:3], placed[3], placed[4]
