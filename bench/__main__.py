@@ -5,7 +5,7 @@ import importlib
 import os
 
 SUITES = ("search", "exact", "recall", "filters", "kmeans", "building", "changes", "files", "graph", "workers")
-SLOW_SUITES = ("quantised", "sweep", "gpu")
+SLOW_SUITES = ("quantised", "threads", "growth", "sweep", "gpu")
 
 
 def main() -> None:

@@ -14,12 +14,12 @@ SMALLEST_SCALE = float(np.float32(1e-15))
 _FLOAT32 = np.dtype(np.float32)
 
 
-def spans(count: int, length: int) -> Iterator[slice]:
-    """Nearly equal slices of at most `length` that cover `count`."""
-    if count:
+def spans(stop: int, length: int, start: int = 0) -> Iterator[slice]:
+    """Nearly equal slices of at most `length` that cover `start` to `stop`."""
+    if count := stop - start:
         length = -(-count // -(-count // max(length, 1)))
-        for start in range(0, count, length):
-            yield slice(start, min(start + length, count))
+        for first in range(start, stop, length):
+            yield slice(first, min(first + length, stop))
 
 
 def numeric_array(value: Any, name: str) -> Array:

@@ -7,12 +7,13 @@ import numpy as np
 from ivfkit import rounding
 from ivfkit.backend.base import Array, Found
 from ivfkit.backend.packing import no_results
-from ivfkit.search.probing import further_cells, scan_more
+from ivfkit.search.probing import FEW_ROWS, PILOT_QUERIES, further_cells, scan_more, search_all
 from ivfkit.storage.base import Scope
 
 PAIR_BYTES = 40
 _LARGEST = float(np.finfo(np.float32).max)
 _ZERO_ROW_KEY = 2.0
+_WEAK_PRUNING = 0.3  # The share of rows scanned.
 
 # With many cells in reach, those in the nearest tenth of the way go first and shrink the reach.
 _MANY_CELLS = 8
@@ -34,6 +35,14 @@ class Pairs(NamedTuple):
 
 def search_exact(scope: Scope, queries: Array, k: int, limit: float = np.inf) -> Found:
     """The k best rows whose keys do not exceed `limit`."""
+    if scope.count <= FEW_ROWS and len(queries) >= 8 * PILOT_QUERIES:
+        scanned = int(_search_by_bounds(scope, queries[:PILOT_QUERIES], k, limit).rows_scanned.sum())
+        if scanned > _WEAK_PRUNING * PILOT_QUERIES * scope.count:
+            return search_all(scope, queries, k, limit)
+    return _search_by_bounds(scope, queries, k, limit)
+
+
+def _search_by_bounds(scope: Scope, queries: Array, k: int, limit: float) -> Found:
     backend, partition, xp = scope.backend, scope.partition, scope.backend.xp
     everyone = xp.arange(len(queries))
     centroid_keys = backend.distances(partition.probing, queries)

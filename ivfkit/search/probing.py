@@ -10,10 +10,12 @@ from ivfkit.inputs import Rows, spans
 from ivfkit.storage.base import Scope
 
 PROBE_BYTES = 32  # Scratch for each (query, cell) pair while cells are chosen.
+FEW_ROWS = 2048  # So few that scanning them all costs about as much as choosing among them.
+PILOT_QUERIES = 32  # Answered first, in a batch many times their number, to see what suits the rest.
 
 
-def search_all(scope: Scope, queries: Array, k: int) -> Found:
-    keys, ids = no_results(scope.backend, len(queries), k)
+def search_all(scope: Scope, queries: Array, k: int, limit: float = np.inf) -> Found:
+    keys, ids = no_results(scope.backend, len(queries), k, limit)
     return Found(keys, ids, scope.scan(queries, None, keys, ids))
 
 

@@ -2,19 +2,25 @@
 
 import numpy as np
 
+from ivfkit.arrays import to_host
 from ivfkit.backend.base import Array
 from ivfkit.inputs import spans
 from ivfkit.search.exact import search_exact
 from ivfkit.storage.base import Scope
 
-FIRST_ROOM = 128
-_GROWTH = 16
+LEAST_ROOM = 64
+_GROWTH = 8
 
 
-def search_within(scope: Scope, queries: Array, limit: float) -> tuple[Array, Array, Array]:
+def room_for(counts: Array) -> int:
+    """Enough for nearly all queries like those that had these numbers of results."""
+    return max(LEAST_ROOM, 2 * int(np.sort(to_host(counts))[len(counts) * 9 // 10]))
+
+
+def search_within(scope: Scope, queries: Array, limit: float, room: int) -> tuple[Array, Array, Array]:
     """Each query's number of results, then all the keys and ids, query by query."""
     backend, xp = scope.backend, scope.backend.xp
-    counts, pending, room = xp.zeros(len(queries), np.int64), xp.arange(len(queries)), FIRST_ROOM
+    counts, pending = xp.zeros(len(queries), np.int64), xp.arange(len(queries))
     finished = []
     while len(pending):
         room, unfinished = min(room, scope.count + 1), []
@@ -28,6 +34,8 @@ def search_within(scope: Scope, queries: Array, limit: float) -> tuple[Array, Ar
             unfinished.append(which[~complete])
         pending, room = xp.concatenate(unfinished), room * _GROWTH
 
+    if len(finished) == 1:
+        return counts, *finished[0][1:]
     starts, total = xp.cumsum(counts) - counts, int(counts.sum())
     all_keys, all_ids = xp.empty(total, np.float32), xp.empty(total, np.int64)
     for which, keys, ids in finished:

@@ -8,7 +8,7 @@ from ivfkit.arguments import real_number, whole_number
 from ivfkit.arrays import full_like
 from ivfkit.backend.base import Array, Found
 from ivfkit.backend.packing import no_results
-from ivfkit.inputs import Rows
+from ivfkit.inputs import Rows, spans
 from ivfkit.progress import Progress
 from ivfkit.search import exact, probing, radius
 from ivfkit.search.batches import in_batches
@@ -17,7 +17,6 @@ from ivfkit.storage.base import Scope
 DEFAULT_RECALL = 0.95
 EXACT, EVERY_ROW = 0, -1  # In place of an nprobe.
 
-_ROWS_NOT_WORTH_CALIBRATING = 2048
 _ROWS_A_CELL_NOT_WORTH_PROBING = 8
 _ONE_REGION = 0.25
 
@@ -35,7 +34,7 @@ def check_effort(nprobe: Any, recall: Any) -> tuple[int | None, float]:
 
 def is_narrow(scope: Scope, whole: Scope) -> bool:
     """Whether to scan every eligible row rather than choose among them."""
-    if scope.count <= _ROWS_NOT_WORTH_CALIBRATING:
+    if scope.count <= probing.FEW_ROWS:
         return True
     # Few queries lie near a filter that keeps to one region. For the rest, the probe order says
     # little: it saves few rows, and a recall estimated on some queries does not carry over to others.
@@ -71,9 +70,12 @@ def search_radius(scope: Scope, queries: Rows, limit: float, progress: bool | No
     backend, partition, xp = scope.backend, scope.partition, scope.backend.xp
     keys, ids = no_results(backend, 0, 1)
     pieces = [(xp.zeros(1, ids.dtype), keys[:, 0], ids[:, 0])]
+    room, pilot = radius.LEAST_ROOM, probing.PILOT_QUERIES if queries.count >= 8 * probing.PILOT_QUERIES else 0
+    length = backend.scratch_bytes // (exact.PAIR_BYTES * partition.nlist + 4 * partition.dim)
     with Progress("Searching", queries.count, progress) as bar:
-        for part in queries.chunks(backend, exact.PAIR_BYTES * partition.nlist):
-            pieces.append(radius.search_within(scope, partition.prepare(queries.read(backend, part)), limit))
+        for part in (*spans(pilot, length), *spans(queries.count, length, start=pilot)):
+            pieces.append(radius.search_within(scope, partition.prepare(queries.read(backend, part)), limit, room))
+            room = radius.room_for(pieces[-1][0])
             bar.advance(part.stop - part.start)
     counts, keys, ids = (xp.concatenate(field) for field in zip(*pieces, strict=True))
     return xp.cumsum(counts), keys, ids

@@ -67,7 +67,7 @@ class LocalStorage:
         np.maximum.at(self._radii, cells, np.sqrt(squares))
 
     def _publish(self) -> None:
-        self._whole = WholeScope(self.partition, self._cells.table(self.store.source), self._radii)
+        self._whole = WholeScope(self.partition, self._cells.table(self.store.source), self.store, self._radii)
         self.count = self._whole.count
 
     def used_slots(self) -> np.ndarray:
@@ -91,7 +91,7 @@ class LocalStorage:
         slots = self._slots_of(allowed)
         slots = slots[slots >= 0]
         cells = self.cell_of[slots]
-        return FilteredScope(self._whole, self.store, slots, cells, self._cells.positions(cells, self._place_of[slots]))
+        return FilteredScope(self._whole, slots, cells, self._cells.positions(cells, self._place_of[slots]))
 
     def cells_of(self, ids: np.ndarray) -> np.ndarray:
         cells = self._slots_of(ids)

@@ -65,7 +65,9 @@ def lloyd(
             if len(objectives) < 2:  # Twice, since far-off first centroids cost the formula its precision.
                 variance = mean_variance(centroids, totals, weights, objective)
             shift = ((new - centroids).astype(np.float64) ** 2).sum()
-            figures = [xp.asarray(figure).ravel() for figure in (objective, moved, (weights > 0).sum(), shift, variance)]
+            figures = [
+                xp.asarray(figure).ravel() for figure in (objective, moved, (weights > 0).sum(), shift, variance)
+            ]
             inertia, rows_moved, found, shift, spread = to_host(xp.concatenate(figures)).tolist()  # The one wait.
             if settled or len(objectives) == rounds:
                 break

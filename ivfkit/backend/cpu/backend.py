@@ -65,7 +65,10 @@ class CpuBackend:
         return array.ctypes.data
 
     def magnitudes(self, rows: np.ndarray) -> tuple[float, float]:
-        return row_passes.magnitudes(rows)
+        found = [(0.0, math.inf)]
+        threads.split(lambda part: found.append(row_passes.magnitudes(rows[part])), len(rows), rows.shape[1] / 4)
+        largest, smallest = zip(*found, strict=True)
+        return math.nan if any(map(math.isnan, largest)) else max(largest), min(smallest)
 
     def norms(self, rows: np.ndarray) -> np.ndarray:
         norms = np.empty(len(rows), np.float32)
@@ -181,4 +184,8 @@ class CpuBackend:
     ) -> None:  # fmt: skip
         weights = _NO_WEIGHTS if weights is None else weights
         previous = _NO_LABELS if previous is None else previous
-        summing.sum_rows(sums, rows, weights, labels, previous, scale, 2.0**limb_bits)
+
+        def task(groups: slice) -> None:
+            summing.sum_rows(sums[groups], groups.start, rows, weights, labels, previous, scale, 2.0**limb_bits)
+
+        threads.split(task, len(sums), max(1, rows.size / len(sums) / (8 if len(previous) else 1)))

@@ -8,6 +8,7 @@ from numba import from_dtype
 from ivfkit.backend.cpu import shortlist, winner
 from ivfkit.backend.cpu.coding import coded_bytes, residual_bytes
 from ivfkit.backend.cpu.jit import inner
+from ivfkit.backend.cpu.ranking import NO_THRESHOLD
 from ivfkit.backend.cpu.screen import LOWER_STRIDE, TILE_QUERIES
 from ivfkit.backend.cpu.simd import floats, record_at
 from ivfkit.backend.table import IP
@@ -34,7 +35,11 @@ _FIELDS = (
 )
 _job_at = record_at(from_dtype(np.dtype([(name, np.int64) for name in _FIELDS])))
 _OWN_BYTES = 192
-_WORK_BYTES = (max(shortlist.WORK_BYTES, winner.WORK_BYTES) + 63) & -64
+
+
+@inner
+def _work_bytes(k: int) -> int:
+    return (max(shortlist.work_bytes(shortlist.capacity_for(k)), winner.WORK_BYTES) + 63) & -64
 
 
 @inner
@@ -45,7 +50,9 @@ def query_bytes(k: int) -> int:
 @inner
 def job_bytes(dim: int, k: int, coded_queries: int, held_queries: int) -> int:
     """Up to `rest`."""
-    fixed = 64 + _OWN_BYTES + _WORK_BYTES + winner.QUEUE_BYTES + TILE_QUERIES * LOWER_STRIDE + 2 * residual_bytes(dim)
+    fixed = (
+        64 + _OWN_BYTES + _work_bytes(k) + winner.QUEUE_BYTES + TILE_QUERIES * LOWER_STRIDE + 2 * residual_bytes(dim)
+    )
     return fixed + (coded_queries + 1) * (coded_bytes(dim) + 8) + held_queries * query_bytes(k)
 
 
@@ -54,7 +61,7 @@ def open_job(table: Any, k: int, coded_queries: int, held_queries: int, scratch:
     start = (scratch + 63) & -64
     job = _job_at(start)
     job.k, job.capacity, job.work = k, shortlist.capacity_for(k), start + _OWN_BYTES
-    job.queue, job.queued = job.work + _WORK_BYTES, 0
+    job.queue, job.queued = job.work + _work_bytes(k), 0
     job.lower = job.queue + winner.QUEUE_BYTES
     job.residual = job.lower + TILE_QUERIES * LOWER_STRIDE
     job.zeros = job.residual + residual_bytes(table.dim)
@@ -71,7 +78,7 @@ def open_job(table: Any, k: int, coded_queries: int, held_queries: int, scratch:
 
 @inner
 def open_query(job: Any, q: int) -> None:
-    floats(job.thresholds)[q] = min(floats(job.keys)[(q + 1) * job.k - 1], shortlist.NO_THRESHOLD)
+    floats(job.thresholds)[q] = min(floats(job.keys)[(q + 1) * job.k - 1], NO_THRESHOLD)
     if job.k > 1:
         shortlist.list_of(job, q)[0][0] = 0
 

@@ -51,19 +51,25 @@ def _add_scaled(code: Code, row: Value, dim: Value, factor: Value, sums: Value, 
 @inner
 def _add_row(sums: Any, label: int, row: int, factor: float, base: float) -> None:
     limbs, columns = sums.shape[1], sums.shape[2]
-    _add_scaled(row, columns - 1, factor, address_of(sums) + 8 * label * limbs * columns, limbs, base)
+    if 0 <= label < len(sums):
+        _add_scaled(row, columns - 1, factor, address_of(sums) + 8 * label * limbs * columns, limbs, base)
 
 
 @entry(
-    writes(types.int64, 3), reads(types.float32, 2), reads(types.float64), reads(types.int32), reads(types.int32),
-    types.float64, types.float64,
+    writes(types.int64, 3), types.int64, reads(types.float32, 2), reads(types.float64),
+    reads(types.int32), reads(types.int32), types.float64, types.float64,
 )  # fmt: skip
-def sum_rows(sums: Any, rows: Any, weights: Any, labels: Any, previous: Any, scale: float, base: float) -> None:
-    """`Backend.sum_rows`, with empty arrays for None. Rounding is symmetric, so a row leaves as it came."""
+def sum_rows(
+    sums: Any, first: int, rows: Any, weights: Any, labels: Any, previous: Any, scale: float, base: float
+) -> None:
+    """`Backend.sum_rows` for the groups from `first` on, with empty arrays for None.
+
+    Rounding is symmetric, so a row leaves as it came.
+    """
     for r in range(len(rows)):
         if len(previous) and previous[r] == labels[r]:
             continue
         row, factor = address_of(rows) + 4 * r * rows.shape[1], scale * weights[r] if len(weights) else scale
-        _add_row(sums, labels[r], row, factor, base)
+        _add_row(sums, labels[r] - first, row, factor, base)
         if len(previous):
-            _add_row(sums, previous[r], row, -factor, base)
+            _add_row(sums, previous[r] - first, row, -factor, base)
