@@ -19,8 +19,8 @@ from ivfkit.backend.base import Array
 from ivfkit.ids import check_new, distinct, parse_ids
 from ivfkit.inputs import Rows
 from ivfkit.partition import Partition
-from ivfkit.search import searcher
-from ivfkit.search.calibration import Panels, panel_shape
+from ivfkit.search import effort, searcher
+from ivfkit.search.calibration import Panels
 from ivfkit.search.results import RadiusResult, RecallCurve, SearchResult, distances_from_keys, key_from_radius
 from ivfkit.search.selection import Selection
 from ivfkit.state import IndexState
@@ -31,7 +31,6 @@ from ivfkit.storage.undo import Undo
 from ivfkit.training import cells
 
 _NO_IDS = np.zeros(0, np.int64)
-_COSTLY_TO_CALIBRATE = 1 << 23  # Eligible rows times dimensions.
 
 
 class IVFIndex:
@@ -53,7 +52,8 @@ class IVFIndex:
             self._adopt(IndexState.empty(LocalStorage(Partition.from_user(backend, centroids, metric)), seed))
 
     def _adopt(self, state: IndexState) -> None:
-        self._state, self._backend = state, state.storage.partition.backend
+        partition = state.storage.partition
+        self._state, self._backend, self._dim, self._metric = state, partition.backend, partition.dim, partition.metric
         self._lock, self._identity = SharedLock(), object()
 
     @classmethod
@@ -64,7 +64,7 @@ class IVFIndex:
 
     @property
     def dim(self) -> int:
-        return int(self._state.storage.partition.dim)
+        return int(self._dim)
 
     @property
     def nlist(self) -> int:
@@ -72,7 +72,7 @@ class IVFIndex:
 
     @property
     def metric(self) -> str:
-        return self._state.storage.partition.metric
+        return self._metric
 
     @property
     def device(self) -> str:
@@ -123,14 +123,16 @@ class IVFIndex:
             recall: The mean recall to reach, instead of an nprobe. The default is 0.95.
             allow: The only ids to return: a collection, or the result of `select`.
         """
-        rows, k = Rows(queries, "queries", self.dim), whole_number("k", k)
-        nprobe, recall = searcher.check_effort(nprobe, recall)
+        rows, k = Rows(queries, "queries", self._dim), whole_number("k", k)
+        nprobe, recall = effort.check(nprobe, recall)
         with self._lock, self._backend.activate():
             scope, panels = self._scope(allow)
             if nprobe is None:
-                nprobe = self._nprobe_for(scope, panels, rows.count, k, recall, allow)
-            found = searcher.search(scope, rows, k, nprobe, progress)
-            return SearchResult(*self._deliver(rows, found.keys, found.ids), like(rows.array, found.rows_scanned))
+                reused = allow is None or isinstance(allow, Selection)
+                nprobe = effort.nprobe_for(
+                    self._state.storage, self._state.calibration, scope, panels, reused, rows.count, k, recall
+                )
+            return SearchResult(*self._deliver(rows, *searcher.search(scope, rows, k, nprobe, progress)))
 
     def search_exact(
         self, queries: Any, k: int = 10, *, allow: Any = None, progress: bool | None = None
@@ -148,7 +150,8 @@ class IVFIndex:
         rows, limit = Rows(queries, "queries", self.dim), key_from_radius(real_number("radius", radius), self.metric)
         with self._lock, self._backend.activate():
             offsets, keys, numbers = searcher.search_radius(self._scope(allow)[0], rows, limit, progress)
-            return RadiusResult(like(rows.array, offsets), *self._deliver(rows, keys, numbers))
+            distances, ids, offsets = self._deliver(rows, keys, numbers, offsets)
+            return RadiusResult(offsets, distances, ids)
 
     def select(self, ids: Any) -> Selection:
         """A filter for `allow=` that is prepared once, and again only after the index changes."""
@@ -185,22 +188,14 @@ class IVFIndex:
             raise ValueError("this selection belongs to another index; call select() on this one")
         return selection.resolve(state.storage, state.book, state.calibration)
 
-    def _nprobe_for(self, scope: Scope, panels: Panels, queries: int, k: int, recall: float, allow: Any) -> int:
-        if searcher.is_narrow(scope, self._state.storage.scope(None)) and (recall < 1 or allow is not None):
-            return searcher.EVERY_ROW
-        if recall == 1 or 4 * k > scope.count or not queries:
-            return searcher.EXACT
-        # A filter that is used once would spend more on calibration than on exact answers.
-        once = allow is not None and not isinstance(allow, Selection)
-        if once and queries <= panel_shape(k)[0] and scope.count * self.dim > _COSTLY_TO_CALIBRATE:
-            return searcher.EXACT
-        nprobe = self._state.calibration.nprobe(self._state.storage, scope, panels, k, recall)
-        return nprobe if nprobe < self.nlist else searcher.EXACT
-
-    def _deliver(self, queries: Rows, keys: Array, numbers: Array) -> tuple[Array, Array]:
-        book = self._state.book
-        ids = like(queries.array, numbers) if book.names is None else book.ids_of(to_host(numbers))
-        return like(queries.array, distances_from_keys(keys, self.metric)), ids
+    def _deliver(self, queries: Rows, keys: Array, numbers: Array, counts: Array) -> tuple[Array, Array, Array]:
+        """Distances, ids and counts, where the queries live. Strings stay on the host."""
+        book, distances = self._state.book, distances_from_keys(keys, self._metric)
+        ids = numbers if book.names is None else book.ids_of(to_host(numbers))
+        if type(distances) is type(queries.array) is np.ndarray:
+            return distances, ids, counts
+        ids = like(queries.array, ids) if book.names is None else ids
+        return like(queries.array, distances), ids, like(queries.array, counts)
 
     def add(self, x: Any, ids: Any = None, *, progress: bool | None = None) -> np.ndarray:
         """Store rows under new ids, and return the ids. Automatic ids are never reused."""

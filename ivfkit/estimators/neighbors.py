@@ -13,7 +13,7 @@ from ivfkit.arrays import as_array, to_host
 from ivfkit.building import build
 from ivfkit.estimators.validation import checked_matrix, choose_offset, result_dtype, seed_from
 from ivfkit.inputs import Rows
-from ivfkit.search.searcher import check_effort
+from ivfkit.search import effort
 from ivfkit.storage.undo import Undo
 
 _METRICS = ("euclidean", "minkowski", "l2", "sqeuclidean", "cosine")
@@ -42,7 +42,7 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
     def fit(self, X: Any, y: Any = None) -> Self:
         whole_number("n_neighbors", self.n_neighbors)
         one_of("mode", self.mode, _MODES)
-        check_effort(None, self.recall)
+        effort.check(None, self.recall)
         if (self.metric == "minkowski" and self.p != 2) or self.metric_params:
             raise ValueError("only p=2 is supported, with no metric_params")
         metric = "cosine" if one_of("metric", self.metric, _METRICS) == "cosine" else "l2"

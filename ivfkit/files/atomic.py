@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -34,3 +35,12 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def start_syncing(file: BinaryIO, count: int) -> None:
+    """Have the disk start on the last `count` bytes now, rather than all at once at the sync.
+
+    On Linux this advice writes out dirty pages, and does not drop them.
+    """
+    if sys.platform == "linux" and count:
+        os.posix_fadvise(file.fileno(), file.tell() - count, count, os.POSIX_FADV_DONTNEED)

@@ -17,7 +17,7 @@ import numpy as np
 
 from ivfkit.backend.base import Backend
 from ivfkit.files import snapshot
-from ivfkit.files.atomic import replacing
+from ivfkit.files.atomic import replacing, start_syncing
 from ivfkit.files.snapshot import Snapshot
 from ivfkit.inputs import spans
 from ivfkit.state import IndexState
@@ -64,6 +64,7 @@ def write_snapshot(taken: Snapshot, path: Path) -> None:
         for piece in chain([len(header).to_bytes(8, "little"), header], tensors.values(), taken.rows):
             checksum = zlib.crc32(piece, checksum)
             file.write(piece)
+            start_syncing(file, memoryview(piece).nbytes)
         file.write(checksum.to_bytes(4, "little"))
 
 

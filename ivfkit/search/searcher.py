@@ -1,10 +1,7 @@
-"""Chooses how to answer a batch: from the user's arguments to keys and ids."""
-
-from typing import Any
+"""From the user's queries to keys and ids, a batch at a time."""
 
 import numpy as np
 
-from ivfkit.arguments import real_number, whole_number
 from ivfkit.arrays import full_like
 from ivfkit.backend.base import Array, Found
 from ivfkit.backend.packing import no_results
@@ -12,36 +9,8 @@ from ivfkit.inputs import Rows, spans
 from ivfkit.progress import Progress
 from ivfkit.search import exact, probing, radius
 from ivfkit.search.batches import in_batches
+from ivfkit.search.effort import EXACT
 from ivfkit.storage.base import Scope
-
-DEFAULT_RECALL = 0.95
-EXACT, EVERY_ROW = 0, -1  # In place of an nprobe.
-
-_ROWS_A_CELL_NOT_WORTH_PROBING = 8
-_ONE_REGION = 0.25
-
-
-def check_effort(nprobe: Any, recall: Any) -> tuple[int | None, float]:
-    if nprobe is not None:
-        if recall is not None:
-            raise ValueError("give nprobe or recall, not both")
-        return whole_number("nprobe", nprobe), 0.0
-    recall = DEFAULT_RECALL if recall is None else real_number("recall", recall)
-    if not 0 < recall <= 1:
-        raise ValueError(f"recall must be above 0 and at most 1, not {recall}")
-    return None, recall
-
-
-def is_narrow(scope: Scope, whole: Scope) -> bool:
-    """Whether to scan every eligible row rather than choose among them."""
-    if scope.count <= probing.FEW_ROWS:
-        return True
-    # Few queries lie near a filter that keeps to one region. For the rest, the probe order says
-    # little: it saves few rows, and a recall estimated on some queries does not carry over to others.
-    return scope is not whole and (
-        scope.count <= _ROWS_A_CELL_NOT_WORTH_PROBING * scope.partition.nlist
-        or scope.effective_cells < _ONE_REGION * whole.effective_cells
-    )
 
 
 def search(scope: Scope, queries: Rows, k: int, nprobe: int, progress: bool | None) -> Found:

@@ -16,6 +16,7 @@ from ivfkit.backend.table import Table
 
 _CACHE_LINE = 64
 _BATCH_QUERIES = 16384  # Beyond this, queries and their shortlists fall out of cache.
+_FEW_VALUES = 1 << 20
 _NO_CONTEXT = nullcontext()
 _NO_PROBES = np.empty((0, 0), np.int64)
 _NO_WEIGHTS, _NO_LABELS = np.empty(0, np.float64), np.empty(0, np.int32)
@@ -65,7 +66,9 @@ class CpuBackend:
         return array.ctypes.data
 
     def magnitudes(self, rows: np.ndarray) -> tuple[float, float]:
-        found = [(0.0, math.inf)]
+        if rows.size < _FEW_VALUES:
+            return row_passes.magnitudes(rows)
+        found: list[tuple[float, float]] = []
         threads.split(lambda part: found.append(row_passes.magnitudes(rows[part])), len(rows), rows.shape[1] / 4)
         largest, smallest = zip(*found, strict=True)
         return math.nan if any(map(math.isnan, largest)) else max(largest), min(smallest)

@@ -22,6 +22,7 @@ from ivfkit.backend.cpu.simd import (
 )
 from ivfkit.backend.table import BLOCK_ROWS
 
+_PREFETCHED_ROWS = 24
 _PREFETCHED_BYTES = 256  # Of a row. The hardware follows on from there.
 
 
@@ -41,6 +42,12 @@ def work_bytes(capacity: int) -> int:
 
 
 @inner
+def _prefetch_row(table: Any, slot: int) -> None:
+    prefetch(table.ids + 8 * slot)
+    prefetch_bytes(row_address(table.pages, slot, table.dim), min(4 * table.dim, _PREFETCHED_BYTES))
+
+
+@inner
 def _verify(table: Any, job: Any, q: int, positions: int, count: int) -> None:
     """Merge the true keys of some positions into query q's best."""
     room = count + 16
@@ -57,9 +64,8 @@ def _verify(table: Any, job: Any, q: int, positions: int, count: int) -> None:
 
     query, fetched = job.queries + 4 * q * table.dim, 0
     for i in range(0, count, AT_ONCE):
-        while fetched < min(i + 3 * AT_ONCE, count):
-            prefetch(table.ids + 8 * ids[fetched])
-            prefetch_bytes(longs(addresses)[fetched], min(4 * table.dim, _PREFETCHED_BYTES))
+        while table.cells > 1 and fetched < min(i + _PREFETCHED_ROWS, count):
+            _prefetch_row(table, ids[fetched])
             fetched += 1
         measure_eight(table, query, addresses + 8 * i, found_keys + 4 * i)
 
@@ -105,16 +111,24 @@ def _settle(table: Any, job: Any, q: int) -> None:
 
 @inner
 def settle(table: Any, job: Any, count: int) -> None:
-    """Verify what is left for `count` queries. Each one's slots are fetched while the one before is measured."""
-    _narrow(job, np.int64(0))
-    for q in range(count):
-        if q + 1 < count:
-            _narrow(job, q + 1)
-            length, _, positions, _ = list_of(job, q + 1)
-            for i in range(min(length[0], 64)):
+    """Verify what is left for `count` queries.
+
+    A row is three cache misses away: list, slot, row. Each is started one query before it is needed.
+    """
+    for q in range(-2, count):
+        if q + 2 < count:
+            prefetch_bytes(job.lists + (q + 3) * list_bytes(job.capacity), min(list_bytes(job.capacity), 1024))
+            _narrow(job, q + 2)
+            length, _, positions, _ = list_of(job, q + 2)
+            for i in range(min(length[0], _PREFETCHED_ROWS) if table.cells > 1 else 0):
                 prefetch(table.slots + 4 * ints(positions)[i])
-            prefetch_bytes(job.lists + (q + 2) * list_bytes(job.capacity), min(list_bytes(job.capacity), 1024))
-        _settle(table, job, q)
+        if 0 <= q + 1 < count and table.cells > 1:
+            prefetch_bytes(job.queries + 4 * (q + 1) * table.dim, min(4 * table.dim, 1024))
+            length, _, positions, _ = list_of(job, q + 1)
+            for i in range(min(length[0], _PREFETCHED_ROWS)):
+                _prefetch_row(table, np.int64(ints(table.slots)[ints(positions)[i]]))
+        if q >= 0:
+            _settle(table, job, q)
 
 
 @inner
