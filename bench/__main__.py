@@ -3,6 +3,9 @@
 import argparse
 import importlib
 import os
+from pathlib import Path
+
+from bench import options
 
 SUITES = ("search", "exact", "recall", "filters", "kmeans", "building", "changes", "files", "graph", "workers")
 SLOW_SUITES = ("quantised", "threads", "growth", "sweep", "gpu")
@@ -15,10 +18,13 @@ def main() -> None:
     )
     parser.add_argument("--data", nargs="+", help="photosift, glove100, fashion, geo3, generated, or an HDF5 file")
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--match", default="", help='for sweep: only the cases that match this, such as "^add, batch"')
+    parser.add_argument("--plots", type=Path, help="for quantised: a folder for plots of throughput against recall")
     arguments = parser.parse_args()
     suites = SUITES if arguments.suites == ["all"] else arguments.suites
     if unknown := set(suites) - {*SUITES, *SLOW_SUITES}:
         parser.error(f"unknown suite: {', '.join(unknown)}")
+    options.match, options.plots = arguments.match, arguments.plots
     # Before any library that reads them is imported.
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"):
         os.environ[name] = str(arguments.threads)

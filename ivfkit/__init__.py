@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from ivfkit.backend import DeviceError
-    from ivfkit.building import build, load, train_centroids
+    from ivfkit.backend.errors import DeviceError
+    from ivfkit.building import build, from_faiss, load, train_centroids
     from ivfkit.estimators.kmeans import KMeans
     from ivfkit.estimators.minibatch import MiniBatchKMeans
     from ivfkit.estimators.neighbors import KNeighborsTransformer
-    from ivfkit.faiss_interop import from_faiss
     from ivfkit.files.vectors import read_vectors
     from ivfkit.health import HealthReport
     from ivfkit.index import IVFIndex
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
 
 # Loaded on first use: NumPy, Numba and scikit-learn each take longer to import than `--help` may.
 _MODULES = {
-    "DeviceError": "backend",
+    "DeviceError": "backend.errors",
     "HealthReport": "health",
     "IVFIndex": "index",
     "KMeans": "estimators.kmeans",
@@ -31,7 +30,7 @@ _MODULES = {
     "SearchResult": "search.results",
     "Selection": "search.selection",
     "build": "building",
-    "from_faiss": "faiss_interop",
+    "from_faiss": "building",
     "load": "building",
     "read_vectors": "files.vectors",
     "train_centroids": "building",

@@ -5,8 +5,6 @@ import numbers
 from collections.abc import Collection
 from typing import Any
 
-METRICS = ("l2", "cosine", "ip")
-
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:
     if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Integral)):

@@ -1,11 +1,11 @@
 """Other libraries' containers as NumPy or CuPy arrays, without a copy where possible."""
 
 import sys
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from ivfkit.backend.base import Array
+Array: TypeAlias = Any  # numpy.ndarray or cupy.ndarray
 
 _DLPACK_CUDA = (2, 13)  # Device memory and managed memory.
 

@@ -1,4 +1,4 @@
-"""The ways to get an index: train one, or load one."""
+"""The ways to get an index: train one, load one, or convert one."""
 
 import os
 from typing import Any
@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from ivfkit import backend as backends
-from ivfkit.arguments import METRICS, one_of, whole_number
-from ivfkit.arrays import like
-from ivfkit.backend.base import Array
+from ivfkit import faiss_interop
+from ivfkit.arguments import whole_number
+from ivfkit.arrays import Array, like
 from ivfkit.ids import check_new, parse_ids
 from ivfkit.index import IVFIndex
 from ivfkit.inputs import Rows
+from ivfkit.metrics import metric_named
+from ivfkit.saving import index_file
 from ivfkit.training import cells
 
 
@@ -23,11 +25,11 @@ def train_centroids(
 
     The default nlist is about the square root of the number of rows.
     """
-    rows, metric, seed = Rows(x), one_of("metric", metric, METRICS), whole_number("seed", seed, 0)
+    rows, spherical, seed = Rows(x), metric_named(metric).spherical, whole_number("seed", seed, 0)
     nlist, backend = cells.choose_nlist(nlist, rows.count), backends.select(device)
     with backend.activate():
         sample = cells.checked_sample(backend, rows, nlist, seed)
-        return like(rows.array, cells.train_cells(backend, sample, nlist, metric, seed, progress))
+        return like(rows.array, cells.train_cells(backend, sample, nlist, spherical, seed, progress))
 
 
 def build(
@@ -47,8 +49,14 @@ def build(
 
 def load(path: str | os.PathLike[str], *, device: str = "auto") -> IVFIndex:
     """Read an index that `IVFIndex.save` wrote, on any device. Raises `ValueError` if it is damaged."""
-    from ivfkit.files import index_file
-
     backend = backends.select(device)
     with backend.activate():
         return IVFIndex._from_state(index_file.read(path, backend))
+
+
+def from_faiss(index: Any, *, seed: int = 0, device: str = "auto") -> IVFIndex:
+    """An index with the same centroids, rows, ids and metric. Each row is filed under its nearest centroid."""
+    centroids, metric, rows, ids = faiss_interop.contents(index)
+    result = IVFIndex(centroids, metric=metric, seed=seed, device=device)
+    result.add(rows, ids)
+    return result

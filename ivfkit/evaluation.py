@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from ivfkit.index import IVFIndex
-from ivfkit.inputs import Rows, spans
+from ivfkit.inputs import Rows
+from ivfkit.metrics import L2, METRICS
+from ivfkit.spans import spans
 
 _CHUNK_VALUES = 1 << 23
 _SPARE_CANDIDATES = 8
@@ -39,9 +41,9 @@ def _keys(index: IVFIndex, queries: np.ndarray, ids: np.ndarray) -> np.ndarray:
     for part in spans(len(ids), _CHUNK_VALUES // (ids.shape[1] * index.dim)):
         rows = index.get(ids[part].ravel()).reshape(*ids[part].shape, -1).astype(np.float64)
         asked = queries[part, None].astype(np.float32).astype(np.float64)
-        if index.metric == "cosine":
+        if METRICS[index.metric].spherical:
             rows /= np.maximum(np.linalg.norm(rows, axis=2, keepdims=True), 1e-300)
-        keys[part] = ((rows - asked) ** 2 if index.metric == "l2" else -rows * asked).sum(axis=2)
+        keys[part] = ((rows - asked) ** 2 if METRICS[index.metric].key == L2 else -rows * asked).sum(axis=2)
     return keys
 
 

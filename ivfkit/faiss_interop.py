@@ -6,13 +6,13 @@ import numpy as np
 
 from ivfkit.arrays import to_host
 from ivfkit.extras import require
-from ivfkit.index import IVFIndex
-from ivfkit.inputs import spans
+from ivfkit.metrics import L2
+from ivfkit.spans import spans
 from ivfkit.state import IndexState
 
 
-def from_faiss(index: Any, *, seed: int = 0, device: str = "auto") -> IVFIndex:
-    """An index with the same centroids, rows, ids and metric. Each row is filed under its nearest centroid."""
+def contents(index: Any) -> tuple[np.ndarray, str, np.ndarray, np.ndarray]:
+    """A Faiss index's centroids, metric, rows and ids."""
     faiss = require("faiss", "faiss", "from_faiss")
     if not isinstance(index, faiss.Index):
         raise TypeError(f"from_faiss takes a Faiss IndexIVFFlat, not {type(index).__name__}")
@@ -40,11 +40,8 @@ def from_faiss(index: Any, *, seed: int = 0, device: str = "auto") -> IVFIndex:
             lists.release_ids(cell, cell_ids)
             lists.release_codes(cell, codes)
             start += size
-    result = IVFIndex(
-        ivf.quantizer.reconstruct_n(0, ivf.nlist), metric=metrics[ivf.metric_type], seed=seed, device=device
-    )
-    result.add(rows, ids if id_map is None else id_map[ids])
-    return result
+    centroids = ivf.quantizer.reconstruct_n(0, ivf.nlist)
+    return centroids, metrics[ivf.metric_type], rows, ids if id_map is None else id_map[ids]
 
 
 def to_faiss(state: IndexState) -> Any:
@@ -52,7 +49,7 @@ def to_faiss(state: IndexState) -> Any:
     partition = storage.partition
     if state.book.names is not None:
         raise ValueError("Faiss holds only integer ids, and this index has strings")
-    metric = faiss.METRIC_L2 if partition.metric == "l2" else faiss.METRIC_INNER_PRODUCT
+    metric = faiss.METRIC_L2 if partition.metric.key == L2 else faiss.METRIC_INNER_PRODUCT
     quantizer = faiss.IndexFlat(partition.dim, metric)
     quantizer.add(partition.host_centroids)
     result = faiss.IndexIVFFlat(quantizer, partition.dim, partition.nlist, metric)

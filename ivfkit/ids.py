@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ivfkit.arrays import as_array, to_host
-from ivfkit.storage.undo import Undo
+from ivfkit.undo import Undo
 
 LARGEST_ID = 2**63 - 1
 ABSENT = -1
@@ -15,6 +15,8 @@ ABSENT = -1
 
 def parse_ids(ids: Any, name: str = "ids") -> np.ndarray:
     """One id or a collection, as a flat int64 array or an object array of `str`."""
+    if type(ids) is np.ndarray and ids.ndim == 1 and ids.dtype == np.int64:
+        return ids.copy()
     if isinstance(ids, range) and max(abs(ids.start), abs(ids.stop)) <= LARGEST_ID:
         array = np.arange(ids.start, ids.stop, ids.step, dtype=np.int64)
     elif isinstance(ids, str | bytes | numbers.Number):

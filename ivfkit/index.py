@@ -12,23 +12,24 @@ from typing import Any, Self
 import numpy as np
 
 from ivfkit import backend as backends
-from ivfkit import health
-from ivfkit.arguments import METRICS, one_of, real_number, whole_number
-from ivfkit.arrays import as_array, like, to_host
-from ivfkit.backend.base import Array
+from ivfkit import faiss_interop, health
+from ivfkit.arguments import real_number, whole_number
+from ivfkit.arrays import Array, as_array, like, to_host
 from ivfkit.ids import check_new, distinct, parse_ids
 from ivfkit.inputs import Rows
+from ivfkit.metrics import metric_named
 from ivfkit.partition import Partition
+from ivfkit.saving import index_file, snapshot
 from ivfkit.search import effort, searcher
 from ivfkit.search.calibration import Panels
-from ivfkit.search.results import RadiusResult, RecallCurve, SearchResult, distances_from_keys, key_from_radius
+from ivfkit.search.results import RadiusResult, RecallCurve, SearchResult
 from ivfkit.search.selection import Selection
 from ivfkit.state import IndexState
 from ivfkit.storage.base import Scope
 from ivfkit.storage.local import LocalStorage
 from ivfkit.storage.lock import SharedLock
-from ivfkit.storage.undo import Undo
 from ivfkit.training import cells
+from ivfkit.undo import Undo
 
 _NO_IDS = np.zeros(0, np.int64)
 
@@ -46,10 +47,10 @@ class IVFIndex:
     """
 
     def __init__(self, centroids: Any, *, metric: str = "l2", seed: int = 0, device: str = "auto") -> None:
-        metric, seed = one_of("metric", metric, METRICS), whole_number("seed", seed, 0)
+        chosen, seed = metric_named(metric), whole_number("seed", seed, 0)
         backend = backends.select(device)
         with backend.activate():
-            self._adopt(IndexState.empty(LocalStorage(Partition.from_user(backend, centroids, metric)), seed))
+            self._adopt(IndexState.empty(LocalStorage(Partition.from_user(backend, centroids, chosen)), seed))
 
     def _adopt(self, state: IndexState) -> None:
         partition = state.storage.partition
@@ -72,7 +73,7 @@ class IVFIndex:
 
     @property
     def metric(self) -> str:
-        return self._metric
+        return self._metric.name
 
     @property
     def device(self) -> str:
@@ -147,7 +148,7 @@ class IVFIndex:
 
         So it is a squared distance for l2, and the least score for ip.
         """
-        rows, limit = Rows(queries, "queries", self.dim), key_from_radius(real_number("radius", radius), self.metric)
+        rows, limit = Rows(queries, "queries", self.dim), self._metric.key_limit(real_number("radius", radius))
         with self._lock, self._backend.activate():
             offsets, keys, numbers = searcher.search_radius(self._scope(allow)[0], rows, limit, progress)
             distances, ids, offsets = self._deliver(rows, keys, numbers, offsets)
@@ -190,7 +191,7 @@ class IVFIndex:
 
     def _deliver(self, queries: Rows, keys: Array, numbers: Array, counts: Array) -> tuple[Array, Array, Array]:
         """Distances, ids and counts, where the queries live. Strings stay on the host."""
-        book, distances = self._state.book, distances_from_keys(keys, self._metric)
+        book, distances = self._state.book, self._metric.distances(keys)
         ids = numbers if book.names is None else book.ids_of(to_host(numbers))
         if type(distances) is type(queries.array) is np.ndarray:
             return distances, ids, counts
@@ -268,25 +269,23 @@ class IVFIndex:
             old = self._state
             nlist = cells.choose_nlist(nlist, old.storage.count)
             trained_on = cells.sample_size(old.storage.count, nlist)
-            train = partial(cells.train_cells, nlist=nlist, metric=self.metric, seed=seed, progress=progress)
+            train = partial(
+                cells.train_cells, nlist=nlist, spherical=self._metric.spherical, seed=seed, progress=progress
+            )
             # Another draw than calibration's, whose rows should not all be training rows.
             centroids = old.storage.on_sample(train, trained_on / old.storage.count, seed + 2**63)
-            storage = old.storage.refiled(Partition(self._backend, centroids, self.metric), progress)
+            storage = old.storage.refiled(Partition(self._backend, centroids, self._metric), progress)
             state = IndexState(storage, old.book, dataclasses.replace(old.calibration), storage.fit(), trained_on)
             with self._lock.exclusive():
                 self._state = state
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file. Whatever was at `path` survives a failure."""
-        from ivfkit.files import index_file
-
         with self._lock, self._backend.activate():
             index_file.write(self._state, path)
 
     def to(self, device: str) -> IVFIndex:
         """An independent copy on a device."""
-        from ivfkit.files import snapshot
-
         backend = backends.select(device)
         with self._lock, self._backend.activate():
             copied = snapshot.take(self._state)
@@ -295,10 +294,8 @@ class IVFIndex:
 
     def to_faiss(self) -> Any:
         """A Faiss `IndexIVFFlat` with these centroids, rows and integer ids."""
-        from ivfkit.faiss_interop import to_faiss
-
         with self._lock, self._backend.activate():
-            return to_faiss(self._state)
+            return faiss_interop.to_faiss(self._state)
 
     def __copy__(self) -> IVFIndex:
         return self.to(self.device)
@@ -307,15 +304,11 @@ class IVFIndex:
         return self.to(self.device)
 
     def __getstate__(self) -> dict[str, Any]:
-        from ivfkit.files import snapshot
-
         with self._lock, self._backend.activate():
             header, tensors, chunks = snapshot.take(self._state)
             return {"header": header, "tensors": tensors, "rows": list(chunks), "on_cpu": self.device == "cpu"}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
-        from ivfkit.files import snapshot
-
         backend = backends.select("cpu" if pickled["on_cpu"] else "auto")
         with backend.activate():
             self._adopt(

@@ -5,21 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from ivfkit.arrays import as_array, check_widths, like, to_host
-from ivfkit.backend.base import Array, Backend
+from ivfkit.arrays import Array, as_array, check_widths, like, to_host
+from ivfkit.backend.base import Backend
 from ivfkit.rounding import LARGEST_MAGNITUDE
+from ivfkit.spans import spans
 
 MAX_DIM = 65_536
 SMALLEST_SCALE = float(np.float32(1e-15))
 _FLOAT32 = np.dtype(np.float32)
-
-
-def spans(stop: int, length: int, start: int = 0) -> Iterator[slice]:
-    """Nearly equal slices of at most `length` that cover `start` to `stop`."""
-    if count := stop - start:
-        length = -(-count // -(-count // max(length, 1)))
-        for first in range(start, stop, length):
-            yield slice(first, min(first + length, stop))
 
 
 def numeric_array(value: Any, name: str) -> Array:

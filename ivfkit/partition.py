@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ivfkit.arrays import to_host
-from ivfkit.backend.base import Array, Backend
+from ivfkit.arrays import Array, to_host
+from ivfkit.backend.base import Backend
 from ivfkit.backend.packing import Centroids
 from ivfkit.inputs import Rows, check_scale
+from ivfkit.metrics import IP, L2, Metric
 from ivfkit.precision import check_rounding
 
 _KEEP_GAPS_UP_TO = 1024
@@ -18,21 +19,21 @@ _UNIT_ALREADY = 2.0**-23
 class Partition:
     """For cosine, `centroids` are unit vectors already."""
 
-    def __init__(self, backend: Backend, centroids: Array, metric: str) -> None:
+    def __init__(self, backend: Backend, centroids: Array, metric: Metric) -> None:
         self.backend, self.centroids, self.metric = backend, centroids, metric
         self.nlist, self.dim = centroids.shape
-        self.probing = Centroids(backend, centroids, metric)
-        self.filing = Centroids(backend, centroids, "l2") if metric == "ip" else self.probing
+        self.probing = Centroids(backend, centroids, metric.key)
+        self.filing = Centroids(backend, centroids, L2) if metric.key == IP else self.probing
 
     @classmethod
-    def from_user(cls, backend: Backend, centroids: Any, metric: str) -> "Partition":
+    def from_user(cls, backend: Backend, centroids: Any, metric: Metric) -> "Partition":
         rows = Rows(centroids, "centroids")
         if not rows.count:
             raise ValueError("there must be at least one centroid")
         values, largest, _ = rows.measure(backend, slice(0, rows.count))
         check_scale(largest, "centroids")
         check_rounding(rows, largest)
-        if metric != "cosine":
+        if not metric.spherical:
             return cls(backend, values.copy(), metric)
         norms = backend.norms(values)
         if not norms.all():
@@ -52,7 +53,7 @@ class Partition:
 
     def prepare(self, rows: Array) -> Array:
         """Rows as the metric compares them."""
-        return self.backend.unit_rows(rows) if self.metric == "cosine" else rows
+        return self.backend.unit_rows(rows) if self.metric.spherical else rows
 
     def cells_of(self, rows: Array) -> np.ndarray:
         return to_host(self.backend.nearest(self.filing, self.prepare(rows))[1])

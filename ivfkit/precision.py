@@ -4,8 +4,9 @@ import numpy as np
 
 from ivfkit.arrays import to_host
 from ivfkit.hashing import scramble
-from ivfkit.inputs import Rows, spans
+from ivfkit.inputs import Rows
 from ivfkit.rounding import SMALLEST_NORMAL, UNIT_ROUNDOFF
+from ivfkit.spans import spans
 
 _MOST_MERGED = 0.01
 _MOST_MOVED = 0.001

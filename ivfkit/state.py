@@ -10,7 +10,7 @@ from ivfkit.ids import IdBook
 from ivfkit.search.calibration import Calibration, Panels
 from ivfkit.search.history import ChangeLog
 from ivfkit.storage.base import Fit, Storage
-from ivfkit.storage.undo import Undo
+from ivfkit.undo import Undo
 
 _BASELINE_ROWS = 200
 

@@ -60,7 +60,7 @@ struct Entries {
 __device__ __forceinline__ void code_query(const Table& table, const float* query, int cell, Entries entries, int entry) {
   const float* origin = table.origins + (long long)cell * table.dim;
   const int lane = threadIdx.x % 32;
-  const bool is_ip = table.metric == IP;
+  const bool is_ip = table.key == IP;
   const Coded coded = code_vector(
       table, (table.words + STEP_WORDS - 1) / STEP_WORDS * STEP_WORDS,
       [&](int i) { return is_ip ? query[i] : __fsub_rn(query[i], origin[i]); },
@@ -74,7 +74,7 @@ __device__ __forceinline__ void code_query(const Table& table, const float* quer
       magnitude += fabsf(query[i] * origin[i]);
     }
     own = warp_sum(own), magnitude = warp_sum(magnitude);
-  } else if (table.metric == COSINE) {
+  } else if (table.key == COSINE) {
     float largest = 0.0f;
     for (int i = lane; i < table.dim; i += 32) largest = fmaxf(largest, fabsf(query[i]));
     if (warp_max(largest) == 0.0f) magnitude = own += 1.0f;

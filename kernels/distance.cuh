@@ -29,7 +29,7 @@ __device__ __forceinline__ float team_key(const Table& table, const float* query
   const int lane = threadIdx.x % TEAM;
   const auto add = [](float a, float b) { return __fadd_rn(a, b); };
   float sum = 0.0f;
-  if (table.metric == IP) {
+  if (table.key == IP) {
     for (int i = lane; i < table.dim; i += TEAM) sum = __fmaf_rn(query[i], row[i], sum);
     return __fsub_rn(0.0f, across_lanes(team_lanes(), 4, 1, sum, add));
   }
@@ -43,7 +43,7 @@ __device__ __forceinline__ float team_key(const Table& table, const float* query
     has_direction |= query[i] != 0.0f;
   }
   sum = across_lanes(team_lanes(), 4, 1, sum, add);
-  if (table.metric == L2) return sum;
+  if (table.key == L2) return sum;
   return team_or(has_direction) ? fminf(sum, 4.0f) : 2.0f;
 }
 

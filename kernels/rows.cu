@@ -78,7 +78,7 @@ encode_rows(Table table, const int* slots, const int* cells, const int* position
   scalars[0] = __float_as_int(coded.scale);
   scalars[BLOCK_ROWS] = __float_as_int(coded.error + table.margin * coded.length);
   scalars[2 * BLOCK_ROWS] = __float_as_int(coded.length + coded.error);
-  table.bases[position] = table.metric == IP ? 0.0f : (coded.squared + (norm == 0.0f)) * (1.0f - table.margin);
+  table.bases[position] = table.key == IP ? 0.0f : (coded.squared + (norm == 0.0f)) * (1.0f - table.margin);
   table.slots[position] = slot;
   squares[item] = coded.squared;
 }

@@ -24,7 +24,7 @@ struct Table {
   const long long* pages;
   const float* norms;
   const long long* ids;
-  int cells, dim, words, dense, metric, block_bytes;
+  int cells, dim, words, dense, key, block_bytes;
   float margin, length_floor;
 };
 static_assert(sizeof(Table) == 112, "Table must match DESCRIPTOR in table.py");

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from ivfkit import backend as backends
-from ivfkit.backend import DeviceError
+from ivfkit.backend.errors import DeviceError
 from tests.emulator import fake_cupy
 
 settings.register_profile(

@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 
 import ivfkit
-from ivfkit.files import index_file, snapshot
+from ivfkit.saving import index_file, snapshot
 from ivfkit.search import calibration
 from tests.reference import X, assert_same, normal, run_python
 

@@ -27,7 +27,7 @@ def every_key(problem):
     backend = backends.select("cpu")
     partition = ivfkit.IVFIndex(problem.centroids, metric=problem.metric, device="cpu")._state.storage.partition
     keys = backend.distances(
-        Centroids(backend, partition.prepare(problem.rows), problem.metric), partition.prepare(problem.queries)
+        Centroids(backend, partition.prepare(problem.rows), partition.metric.key), partition.prepare(problem.queries)
     )
     if problem.metric == "cosine":
         keys[:, ~problem.rows.any(axis=1)] = 2

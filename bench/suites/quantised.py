@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from bench import curves, options
 from bench.contenders import MAKERS, Contender, contenders
 from bench.datasets import REAL, Data, cached
 from bench.measure import BATCHES, in_batches, least_nprobe, race, report, seconds
@@ -12,6 +13,7 @@ from bench.measure import BATCHES, in_batches, least_nprobe, race, report, secon
 DATA = REAL
 _GOALS = {10_000: 3, 100: 1.5, 1: 1}
 _RECALL = 0.95
+_CURVE = (0.4, 0.65, 1, 1.6, 2.5)  # Times the nprobe for that recall.
 _TRIAL_QUERIES = {10_000: 3000, 100: 500, 1: 500}
 
 
@@ -53,8 +55,18 @@ def finalists(data: Data) -> dict[int, list[tuple[Contender, int]]]:
     return chosen
 
 
+def _curve(data: Data, side: Contender, nprobe: int, size: int) -> curves.Curve:
+    queries, nprobes = data.queries[: BATCHES[size]], sorted({round(nprobe * factor) for factor in _CURVE})
+    times = race(*(searching(side, each, queries, size) for each in nprobes), repeats=1 if size > 100 else 2)
+    return [
+        (data.recall(side.search(data.judged, each)), len(queries) / time)
+        for each, time in zip(nprobes, times, strict=True)
+    ]
+
+
 def run(data: Data) -> None:
-    for size, sides in finalists(data).items():
+    chosen = finalists(data)
+    for size, sides in chosen.items():
         queries = data.queries[: BATCHES[size]]
         times = np.array(race(*(searching(*side, queries, size) for side in sides), repeats=5)) / len(queries)
         peer = 1 + int(times[1:].argmin())
@@ -64,3 +76,9 @@ def run(data: Data) -> None:
         others = [f"{sides[n][0].library} {seconds(times[n])}" for n in range(1, len(sides)) if n != peer]
         notes = f"{notes[0]}, against {notes[peer]}; {', '.join(others)}"
         report(f"{data.name}, batch {size:,}", times[0], sides[peer][0].library, times[peer], _GOALS[size], notes)
+    if options.plots:
+        panels = {
+            size: {side.library: _curve(data, side, nprobe, size) for side, nprobe in sides}
+            for size, sides in chosen.items()
+        }
+        curves.plot(data.name, panels, options.plots / f"throughput-{data.name}.svg")

@@ -1,37 +1,47 @@
-"""Runs the sweep. IVFKIT_SWEEP, a regular expression, picks cases by name, such as "^add, batch"."""
+"""Runs the sweep, and sums it up by call."""
 
-import os
 import re
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
+import ivfkit
+from bench import options
+from bench.datasets import generated
 from bench.measure import race, report, seconds
-from bench.sweep.calls import CALLS
+from bench.sweep import commands  # noqa: F401 (adds to CALLS)
+from bench.sweep.calls import CALLS, Match
 from bench.sweep.points import points
 
 DATA = ()
 _ALLOWANCE = 40e-6  # A call, on top of the peer's time.
+_SECONDS = 0.25  # A case.
+
+
+def _time(case: str, match: Match | None) -> tuple[float, float] | None:
+    if match is None:
+        return None
+    if match.theirs is None:
+        print(f"| {case} | {seconds(*race(match.ours, within=_SECONDS))} | | | | no equivalent |", flush=True)
+        return None
+    ours, theirs = race(match.ours, match.theirs, within=_SECONDS)
+    report(case, ours, match.peer, theirs, theirs / (theirs + _ALLOWANCE))
+    return ours, theirs
 
 
 def run(data: None) -> None:
+    ivfkit.build(rows := generated(30_000).base).search(rows[:1])  # A long call is timed only once, so compile first.
     outcomes: dict[str, list[tuple[float, bool, str]]] = {name: [] for name in CALLS}
     with tempfile.TemporaryDirectory() as folder:
         for point in points(Path(folder)):
             for name, call in CALLS.items():
                 case = f"{name}, {point.name}"
-                wanted = point.factor in ("centre", *call.factors) and re.search(os.getenv("IVFKIT_SWEEP", ""), case)
-                if not wanted or (match := call.prepare(point)) is None:
-                    continue
-                if match.theirs is None:
-                    print(f"| {case} | {seconds(*race(match.ours, within=0.2))} | | | | no equivalent |", flush=True)
-                    continue
-                ours, theirs = race(match.ours, match.theirs, within=0.5)
-                report(case, ours, match.peer, theirs, theirs / (theirs + _ALLOWANCE))
-                where = f"{point.name}: {seconds(ours)} against {seconds(theirs)}"
-                outcomes[name].append((theirs / ours, ours > theirs + _ALLOWANCE, where))
-                del match
+                wanted = point.factor in ("centre", *call.factors) and re.search(options.match, case)
+                if wanted and (times := _time(case, call.prepare(point))):
+                    ours, theirs = times
+                    where = f"{point.name}: {seconds(ours)} against {seconds(theirs)}"
+                    outcomes[name].append((theirs / ours, ours > theirs + _ALLOWANCE, where))
 
     print("\n| Call | Points | Missed | Median ratio | Worst ratio | Where |\n|---|---|---|---|---|---|")
     for name, found in outcomes.items():

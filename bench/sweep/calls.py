@@ -13,9 +13,10 @@ import ivfkit
 from bench import peers
 from bench.measure import Side
 from bench.sweep.points import NPROBE, Point
+from ivfkit.training.cells import default_nlist
 
 _CLUSTERS, _ROUNDS = 64, 10
-_MOST_BRUTE_FORCE_PRODUCTS = 2 * 10**11
+_MOST_BRUTE_FORCE_PRODUCTS = 5 * 10**10
 _LARGEST_GRAPH = 10_000
 
 
@@ -45,7 +46,7 @@ def call(name: str, factors: tuple[str, ...]) -> Callable[[Callable[[Point], Mat
 
 
 def _untrained(at: Point) -> faiss.IndexIVFFlat:
-    return faiss.index_factory(at.dim, f"IVF{at.index.nlist},Flat", at.faiss_metric)
+    return faiss.index_factory(at.dim, f"IVF{default_nlist(at.rows)},Flat", at.faiss_metric)
 
 
 def _flat(at: Point) -> faiss.IndexFlat:
@@ -57,7 +58,9 @@ def _affordable_queries(at: Point) -> np.ndarray:
 
 
 @call("train_centroids", _BUILT)
-def _(at: Point) -> Match:
+def _(at: Point) -> Match | None:
+    if at.rows > 10**6:  # `build` covers it.
+        return None
     ours = partial(ivfkit.train_centroids, at.base, metric=at.metric)
     return Match(ours, "Faiss", lambda: _untrained(at).train(at.for_faiss(at.base)))
 
@@ -151,7 +154,7 @@ def _(at: Point) -> Match:
     return Match(ours, "Faiss", (restore, partial(peer.remove_ids, ids)))
 
 
-@call("retrain", _STORED)
+@call("retrain", ("rows", "metric"))
 def _(at: Point) -> Match | None:
     if at.rows > 10**6:  # It is `build` again.
         return None
@@ -204,7 +207,7 @@ def _(at: Point) -> Match:
     return Match(at.index.to_faiss)
 
 
-@call("from_faiss", _STORED)
+@call("from_faiss", ("dim", "metric"))
 def _(at: Point) -> Match:
     return Match(partial(ivfkit.from_faiss, at.peer))
 

@@ -12,7 +12,7 @@ import ivfkit
 from ivfkit.cli.demo import clustered_rows
 
 NPROBE = 8
-_MOST_VALUES = 10**9  # 4 GB of float32.
+_MOST_VALUES = 640_000_000  # So 10,000,000 rows have 64 dimensions, and both sides fit in 16 GB.
 _FACTORS = {
     "rows": (1000, 10_000, 1_000_000, 10_000_000),
     "dim": (2, 17, 100, 384, 768, 1536),

@@ -6,14 +6,7 @@ import warnings
 from functools import cache
 
 from ivfkit.backend.base import Backend
-
-
-class DeviceError(RuntimeError):
-    """A GPU was asked for and cannot be used."""
-
-
-class NoGpuError(DeviceError):
-    """The machine shows no GPU at all."""
+from ivfkit.backend.errors import DeviceError, NoGpuError
 
 
 def select(device: str) -> Backend:

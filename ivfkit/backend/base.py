@@ -1,20 +1,19 @@
 """What a backend supplies: an array namespace, memory, and the primitives.
 
 Primitives trust their input: C-contiguous arrays of the stated type, on the backend's device.
-They rank by *key*, smallest first: the squared distance for l2 and cosine (between unit
-vectors, and 2 where either is zero), and the negated inner product for ip.
+They rank by one of the keys in `ivfkit.metrics`, smallest first.
 """
 
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from ivfkit.arrays import Array
 
 if TYPE_CHECKING:
     from ivfkit.backend.packing import Centroids
     from ivfkit.backend.table import Table
-
-Array: TypeAlias = Any  # numpy.ndarray or cupy.ndarray
 
 
 REFUSED = -1  # In place of the fewest rows scanned.

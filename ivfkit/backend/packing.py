@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ivfkit.backend.base import Array, Backend
+from ivfkit.arrays import Array
+from ivfkit.backend.base import Backend
 from ivfkit.backend.table import BLOCK_ROWS, Table, blocks_for, empty_blocks, page_addresses, run_offsets
 
 # Centroids are far apart next to the gaps that matter, so 8-bit codes pay later than for rows.
@@ -29,7 +30,7 @@ def middle_row(backend: Backend, rows: Array) -> Array:
 
 
 def packed_table(
-    backend: Backend, metric: str, dense: bool, source: Source, origins: Array, slots: np.ndarray, sizes: np.ndarray
+    backend: Backend, key: int, dense: bool, source: Source, origins: Array, slots: np.ndarray, sizes: np.ndarray
 ) -> Table:
     """A cell for each origin, holding the next `sizes[cell]` rows that `slots` names."""
     blocks = blocks_for(sizes)
@@ -38,7 +39,7 @@ def packed_table(
     positions = starts[cells] * BLOCK_ROWS + run_offsets(sizes)
     device_starts, device_sizes = backend.asarray(np.array([starts, sizes], np.int32))
     arena = empty_blocks(backend, int(blocks.sum()), origins.shape[1], dense)
-    table = Table(backend, metric, dense, origins, device_starts, device_sizes, device_sizes, sizes, *arena, *source)
+    table = Table(backend, key, dense, origins, device_starts, device_sizes, device_sizes, sizes, *arena, *source)
     backend.encode(table, *backend.asarray(np.array([slots, cells, positions], np.int32)))
     return table
 
@@ -46,8 +47,8 @@ def packed_table(
 class Centroids:
     """Vectors to measure against, coded only if a primitive asks for their table."""
 
-    def __init__(self, backend: Backend, values: Array, metric: str) -> None:
-        self.backend, self.values, self.metric = backend, values, metric
+    def __init__(self, backend: Backend, values: Array, key: int) -> None:
+        self.backend, self.values, self.key = backend, values, key
 
     @cached_property
     def table(self) -> Table:
@@ -65,7 +66,7 @@ class Centroids:
         backend, values = self.backend, self.values
         numbers = backend.xp.arange(len(values), dtype=np.int64)
         source = Source(backend.asarray(page_addresses(backend, values)), None, numbers, values)
-        return packed_table(backend, self.metric, values.shape[1] <= DENSE_UP_TO, source, origins, members, sizes)
+        return packed_table(backend, self.key, values.shape[1] <= DENSE_UP_TO, source, origins, members, sizes)
 
     def first(self, queries: Array, count: int) -> Array:
         """The numbers of each query's best `count` centroids, in order."""

@@ -22,22 +22,20 @@ import numpy as np
 from ivfkit import rounding
 
 if TYPE_CHECKING:
-    from ivfkit.backend.base import Array, Backend
+    from ivfkit.arrays import Array
+    from ivfkit.backend.base import Backend
 
 BLOCK_ROWS = 16
 PAGE_ROWS = 64
 SCALAR_WORDS = 3
 SPARE_BLOCKS = 1  # A wide tile may read, and ignore, this far past the last cell.
 
-L2, COSINE, IP = 0, 1, 2
-METRIC_CODES = {"l2": L2, "cosine": COSINE, "ip": IP}
-
 _ADDRESSED = ("origins", "starts", "sizes", "eligible", "codes", "bases", "slots", "pages", "norms", "ids")
 
 # Mirrored by `struct Table` in kernels/table.cuh.
 DESCRIPTOR = np.dtype(
     [(name, np.int64) for name in _ADDRESSED]
-    + [(name, np.int32) for name in ("cells", "dim", "words", "dense", "metric", "block_bytes")]
+    + [(name, np.int32) for name in ("cells", "dim", "words", "dense", "key", "block_bytes")]
     + [(name, np.float32) for name in ("margin", "length_floor")],
     align=True,
 )
@@ -54,7 +52,7 @@ def blocks_for(rows: Any) -> Any:
 @dataclass(frozen=True, eq=False)
 class Table:
     backend: Backend
-    metric: str
+    key: int  # From `ivfkit.metrics`.
     dense: bool
     origins: Array  # float32 (cells, dim)
     starts: Array  # int32 (cells,): first block
@@ -91,7 +89,7 @@ class Table:
         addresses = (0 if array is None else self.backend.address(array) for array in arrays)
         words = code_words(self.dim, self.dense)
         block_bytes = (words + SCALAR_WORDS) * BLOCK_ROWS * 4
-        shape = (len(self.host_sizes), self.dim, words, self.dense, METRIC_CODES[self.metric], block_bytes)
+        shape = (len(self.host_sizes), self.dim, words, self.dense, self.key, block_bytes)
         margins = (rounding.relative_margin(self.dim), rounding.length_floor(self.dim))
         return np.array([(*addresses, *shape, *margins)], DESCRIPTOR)
 

@@ -10,7 +10,7 @@ import distributed
 import numpy as np
 
 from ivfkit import backend as backends
-from ivfkit.arguments import METRICS, one_of, whole_number
+from ivfkit.arguments import whole_number
 from ivfkit.arrays import as_array, is_dask_array, to_host
 from ivfkit.backend.base import Backend
 from ivfkit.backend.cpu.backend import CpuBackend
@@ -22,10 +22,11 @@ from ivfkit.distributed.storage import ShardedStorage, train_on
 from ivfkit.distributed.waiting import LostWorkerError, compute
 from ivfkit.ids import IdBook, check_new, parse_ids
 from ivfkit.inputs import check_scale
+from ivfkit.metrics import metric_named
 from ivfkit.partition import Partition
 from ivfkit.state import IndexState
-from ivfkit.storage.undo import Undo
 from ivfkit.training import cells
+from ivfkit.undo import Undo
 
 
 def _client_backend() -> Backend:
@@ -90,7 +91,7 @@ def build(
     device: str = "auto",
 ) -> ShardedIndex:  # fmt: skip
     """Index a Dask array with a shard on each worker. The centroids are those that `ivfkit.build` would train."""
-    metric, seed = one_of("metric", metric, METRICS), whole_number("seed", seed, 0)
+    measure, seed = metric_named(metric), whole_number("seed", seed, 0)
     x = row_blocks(x if is_dask_array(x) else da.from_array(as_array(x), name=False))
     nlist, shards = cells.choose_nlist(nlist, x.shape[0]), _shards(client, device)
     if x.numblocks[0] < len(shards):
@@ -100,9 +101,9 @@ def build(
 
     chosen = dask.delayed(cells.sample_numbers)(x.shape[0], nlist, seed)
     samples = [dask.delayed(_sampled)(block.rows, block.span.start, chosen, device) for block in blocks]
-    train = partial(cells.train_cells, nlist=nlist, metric=metric, seed=seed, progress=False)
+    train = partial(cells.train_cells, nlist=nlist, spherical=measure.spherical, seed=seed, progress=False)
     centroids = shards.gather([shards.client.compute(dask.delayed(_train)(device, train, *samples))])[0]
-    partition = Partition.from_user(_client_backend(), centroids, metric)
+    partition = Partition.from_user(_client_backend(), centroids, measure)
     shards.each("open", partition.host_centroids, metric)
     storage = ShardedStorage(partition, shards)
     shards.gather(storage.add_blocks(None, blocks, numbers))

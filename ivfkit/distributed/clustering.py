@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from operator import getitem
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import dask
 import dask.array as da
@@ -13,11 +13,8 @@ from ivfkit.arrays import like, to_host
 from ivfkit.backend.base import Backend
 from ivfkit.distributed.blocks import blocks_of, row_blocks, rows_at
 from ivfkit.distributed.waiting import compute
-from ivfkit.estimators.validation import result_dtype
 from ivfkit.training.data import Pass, Shard
-
-if TYPE_CHECKING:
-    from ivfkit.estimators.base import Model
+from ivfkit.training.model import Model, result_dtype
 
 _MERGED_AT_ONCE = 8
 
@@ -90,7 +87,7 @@ def _apply(block: Any, model: _Opaque, distances: bool, block_info: Any = None) 
     return model.value.apply(block, distances, block_info[0]["array-location"][0][0])
 
 
-def apply_lazily(model: "Model", array: Any, distances: bool) -> Any:
+def apply_lazily(model: Model, array: Any, distances: bool) -> Any:
     array, given = row_blocks(array), {"model": _Opaque(model), "distances": distances}
     if distances:
         chunks = (array.chunks[0], (len(model.centroids),))

@@ -15,8 +15,8 @@ from filelock import FileLock
 from ivfkit.backend.base import Backend
 from ivfkit.distributed.shards import Shards
 from ivfkit.distributed.storage import ShardedStorage
-from ivfkit.files import index_file, snapshot
 from ivfkit.files.atomic import replacing
+from ivfkit.saving import index_file, snapshot
 from ivfkit.state import IndexState
 
 MANIFEST = "manifest.json"
@@ -94,7 +94,7 @@ def read(path: str | os.PathLike[str], shards: Shards, backend: Backend) -> Inde
     with index_file.reading(folder / manifest["common"]) as (header, tensors, no_rows):
         list(no_rows)  # Reaching the end tests the checksum.
         partition = snapshot.partition_of(header, tensors, backend)
-    shards.each("open", partition.host_centroids, partition.metric)
+    shards.each("open", partition.host_centroids, partition.metric.name)
 
     # Files are cut into just enough runs for each worker to get as many as the next.
     parts = len(shards) // math.gcd(len(shards), len(files))

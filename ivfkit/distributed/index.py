@@ -8,7 +8,8 @@ from ivfkit.distributed import folder
 from ivfkit.distributed.blocks import Block, blocks_of, row_blocks
 from ivfkit.distributed.storage import Batch, ShardedStorage
 from ivfkit.index import IVFIndex
-from ivfkit.inputs import Rows, spans
+from ivfkit.inputs import Rows
+from ivfkit.spans import spans
 
 _SMALLEST_PIECE = 1024
 

@@ -11,13 +11,14 @@ from ivfkit.arrays import to_host
 from ivfkit.backend.packing import no_results
 from ivfkit.distributed.blocks import rows_at
 from ivfkit.distributed.waiting import lost_shard
-from ivfkit.files import index_file, snapshot
 from ivfkit.ids import IdBook
+from ivfkit.metrics import metric_named
 from ivfkit.partition import Partition
+from ivfkit.saving import index_file, snapshot
 from ivfkit.state import IndexState
 from ivfkit.storage.base import Fit, Scope
 from ivfkit.storage.local import LocalStorage
-from ivfkit.storage.undo import Undo
+from ivfkit.undo import Undo
 
 _NO_IDS = np.zeros(0, np.int64)
 ACTOR_PREFIX = "ivfkit-shard-"
@@ -48,7 +49,7 @@ class IndexShard:
         self._abandoned: set[str] = set()
 
     def open(self, centroids: np.ndarray, metric: str) -> None:
-        self.storage = LocalStorage(Partition(self.backend, self.backend.asarray(centroids), metric))
+        self.storage = LocalStorage(Partition(self.backend, self.backend.asarray(centroids), metric_named(metric)))
         self.is_open = True
 
     def open_refiled(self, old_name: str, centroids: np.ndarray, metric: str) -> None:

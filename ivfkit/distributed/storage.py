@@ -11,14 +11,14 @@ import distributed
 import numpy as np
 
 from ivfkit import backend as backends
-from ivfkit.arrays import to_host
-from ivfkit.backend.base import Array, Backend
+from ivfkit.arrays import Array, to_host
+from ivfkit.backend.base import Backend
 from ivfkit.distributed.blocks import Block
 from ivfkit.distributed.shards import Shards
 from ivfkit.distributed.waiting import LostWorkerError
 from ivfkit.partition import Partition
 from ivfkit.storage.base import Fit, Scope
-from ivfkit.storage.undo import Undo
+from ivfkit.undo import Undo
 
 
 class Batch:
@@ -132,6 +132,6 @@ class ShardedStorage:
     def refiled(self, partition: Partition, progress: bool | None) -> ShardedStorage:
         old = self.shards
         new = Shards(old.client, old.addresses, old.device)
-        opening = (partition.host_centroids, partition.metric)
+        opening = (partition.host_centroids, partition.metric.name)
         new.gather([new.submit(number, "open_refiled", name, *opening) for number, name in enumerate(old.names)])
         return ShardedStorage(partition, new)

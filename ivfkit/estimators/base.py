@@ -1,6 +1,5 @@
 """What KMeans and MiniBatchKMeans share: their input, their seeds, and all that a fitted model does."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,43 +9,13 @@ from sklearn.utils.validation import check_is_fitted
 
 from ivfkit import backend as backends
 from ivfkit.arguments import one_of, real_number, whole_number
-from ivfkit.arrays import as_array, is_dask_array, like, to_host
-from ivfkit.backend.base import Array, Backend
-from ivfkit.backend.packing import Centroids
-from ivfkit.estimators.validation import checked_matrix, checked_weights, choose_offset, result_dtype
+from ivfkit.arrays import Array, as_array, is_dask_array, like, to_host
+from ivfkit.backend.base import Backend
+from ivfkit.estimators.validation import checked_matrix, checked_weights, choose_offset
 from ivfkit.inputs import Rows
 from ivfkit.training import passes, seeding
 from ivfkit.training.data import Dataset, LocalDataset, Shard
-
-
-@dataclass(frozen=True)
-class Model:
-    """Fitted centres, in a form that can travel to where the rows are."""
-
-    centroids: np.ndarray  # float32, with the offset taken off
-    offset: np.ndarray | None
-    metric: str
-    device: str
-
-    def apply(self, matrix: Any, distances: bool, first_row: int = 0) -> Array:
-        """Each row's label, or its distances to every centre."""
-        backend, rows = backends.select(self.device), Rows(matrix, "X")
-        rows.offset, rows.first_row = self.offset, first_row
-        xp = np if isinstance(rows.array, np.ndarray) else backend.xp
-        with backend.activate():
-            shape = (rows.count, len(self.centroids))
-            result = xp.empty(shape, result_dtype(rows.array)) if distances else xp.empty(rows.count, np.int32)
-            table = Centroids(backend, backend.asarray(self.centroids), self.metric)
-            for part in rows.chunks(backend, 8 * shape[1] if distances else 32):
-                chunk = rows.read(backend, part)
-                chunk = backend.unit_rows(chunk) if self.metric == "cosine" else chunk
-                if distances:
-                    keys = backend.distances(table, chunk)
-                    found = keys * np.float32(0.5) if self.metric == "cosine" else backend.xp.sqrt(keys)
-                else:
-                    found = backend.nearest(table, chunk)[1]
-                result[part] = like(result, found)
-            return like(rows.array, result)
+from ivfkit.training.model import Model, result_dtype
 
 
 class CentroidEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
@@ -104,7 +73,9 @@ class CentroidEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clust
         # From the public attribute each time, because users do assign to it.
         centres = Rows(self.cluster_centers_, "cluster_centers_", getattr(self, "n_features_in_", None))
         centres.offset = offset = getattr(self, "_offset", None)
-        return Model(centres.read(backends.select("cpu"), slice(0, centres.count)), offset, self.metric, self.device)
+        return Model(
+            centres.read(backends.select("cpu"), slice(0, centres.count)), offset, self.metric == "cosine", self.device
+        )
 
     def _backend_for(self, X: Any) -> Backend:
         return backends.select("cpu" if is_dask_array(X) else self.device)

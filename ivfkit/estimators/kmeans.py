@@ -9,9 +9,9 @@ from sklearn.exceptions import ConvergenceWarning
 from ivfkit.arguments import one_of
 from ivfkit.estimators.base import CentroidEstimator
 from ivfkit.estimators.validation import seed_from
-from ivfkit.storage.undo import Undo
 from ivfkit.training import passes
 from ivfkit.training.lloyd import lloyd
+from ivfkit.undo import Undo
 
 
 class KMeans(CentroidEstimator):

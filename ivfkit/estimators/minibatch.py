@@ -5,16 +5,16 @@ from typing import Any, Self
 import numpy as np
 
 from ivfkit.arguments import real_number, whole_number
-from ivfkit.arrays import is_dask_array, to_host
-from ivfkit.backend.base import Array, Backend
+from ivfkit.arrays import Array, is_dask_array, to_host
+from ivfkit.backend.base import Backend
 from ivfkit.estimators.base import CentroidEstimator
 from ivfkit.estimators.validation import seed_from
-from ivfkit.storage.undo import Undo
 from ivfkit.training import minibatch, passes
 from ivfkit.training.data import LocalDataset
 from ivfkit.training.lloyd import mean_variance
 from ivfkit.training.minibatch import Schedule, Stream
 from ivfkit.training.sums import FixedPoint
+from ivfkit.undo import Undo
 
 _SEED_ROWS_A_CLUSTER = 6
 

@@ -11,10 +11,11 @@ from ivfkit import backend as backends
 from ivfkit.arguments import one_of, whole_number
 from ivfkit.arrays import as_array, to_host
 from ivfkit.building import build
-from ivfkit.estimators.validation import checked_matrix, choose_offset, result_dtype, seed_from
+from ivfkit.estimators.validation import checked_matrix, choose_offset, seed_from
 from ivfkit.inputs import Rows
 from ivfkit.search import effort
-from ivfkit.storage.undo import Undo
+from ivfkit.training.model import result_dtype
+from ivfkit.undo import Undo
 
 _METRICS = ("euclidean", "minkowski", "l2", "sqeuclidean", "cosine")
 _MODES = ("distance", "connectivity")

@@ -53,10 +53,6 @@ def choose_offset(matrix: Any) -> np.ndarray | None:
     return np.where(far, middle, 0.0) if far.any() else None
 
 
-def result_dtype(matrix: Any) -> type:
-    return np.float32 if matrix.dtype == np.float32 else np.float64
-
-
 def seed_from(random_state: Any) -> int:
     if isinstance(random_state, np.random.Generator):
         return int(random_state.integers(2**31 - 1))

@@ -1,1 +1,1 @@
-"""Reading and writing indexes, vectors and results."""
+"""Reading vectors, writing results, and replacing a file safely."""

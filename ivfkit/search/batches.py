@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from ivfkit.arrays import full_like, like
 from ivfkit.backend.base import Backend, Found
-from ivfkit.inputs import spans
 from ivfkit.progress import Progress
+from ivfkit.spans import spans
 
 
 def in_batches(

@@ -5,8 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ivfkit import rounding
-from ivfkit.backend.base import Array, Found
+from ivfkit.arrays import Array
+from ivfkit.backend.base import Found
 from ivfkit.backend.packing import no_results
+from ivfkit.metrics import IP
 from ivfkit.search.probing import FEW_ROWS, PILOT_QUERIES, further_cells, scan_more, search_all
 from ivfkit.storage.base import Scope
 
@@ -58,7 +60,7 @@ def _search_by_bounds(scope: Scope, queries: Array, k: int, limit: float) -> Fou
             centroid_keys[short[:, None], xp.where(probes < 0, homes[short][:, None], probes)] = np.inf
 
     worst = xp.minimum(keys[:, -1], _LARGEST).astype(np.float64)
-    if partition.metric == "ip":
+    if partition.metric.key == IP:
         pairs, floors, nearest = _cells_by_radius(scope, queries, centroid_keys, worst)
     else:
         pairs, floors = _cells_by_bisector(scope, centroid_keys, homes, home_keys, worst)
@@ -106,7 +108,7 @@ def _cells_by_bisector(
         anchors = centroid_keys.argmin(axis=1)
         floors = xp.maximum(floors, bisector_floors(anchors, centroid_keys[everyone, anchors].astype(np.float64)))
         centroid_keys[everyone, anchors] = np.inf
-    if partition.metric == "cosine":
+    if partition.metric.spherical:
         floors = xp.where(cells == 0, xp.minimum(floors, _ZERO_ROW_KEY), floors)
     return pairs, floors
 

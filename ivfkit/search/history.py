@@ -6,7 +6,7 @@ import numpy as np
 
 from ivfkit import hashing
 from ivfkit.ids import distinct
-from ivfkit.storage.undo import Undo
+from ivfkit.undo import Undo
 
 _DATED_ROWS = 4096  # Above any panel's size.
 
@@ -39,7 +39,7 @@ class ChangeLog:
         if len(drawn):
             self.arrivals = np.vstack([self.arrivals, np.column_stack([drawn, np.full(len(drawn), self.version)])])
         if len(self.arrivals) > 4 * _DATED_ROWS:  # Forgotten rows count as the oldest.
-            still_drawn = hashing.uniform(self.arrivals[:, 0].copy(), self.seed) < rate
+            still_drawn = hashing.uniform(self.arrivals[:, 0], self.seed) < rate
             self.arrivals = self.arrivals[still_drawn][-3 * _DATED_ROWS :]
 
     def since(self, version: int) -> np.ndarray | None:

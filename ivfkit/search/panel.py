@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ivfkit.arrays import to_host
-from ivfkit.backend.base import Array
+from ivfkit.arrays import Array, to_host
 from ivfkit.backend.packing import Centroids
-from ivfkit.inputs import spans
+from ivfkit.metrics import IP
 from ivfkit.search.batches import in_batches
 from ivfkit.search.exact import PAIR_BYTES, search_exact
+from ivfkit.spans import spans
 from ivfkit.storage.base import Scope, Storage
 
 _TWIN_ALLOWANCES = (1, 16, 256)
@@ -53,7 +53,7 @@ def measure(storage: Storage, scope: Scope, ids: np.ndarray, queries: Array, dep
         )  # fmt: skip
         keys, found_ids, own = to_host(found.keys), to_host(found.ids), ids[pending, None]
         skipped = (found_ids == own) | (found_ids < 0)
-        if scope.partition.metric != "ip":
+        if scope.partition.metric.key != IP:
             skipped |= (keys == 0) & (own >= 0)
         first = np.argsort(skipped, axis=1, kind="stable")[:, :depth]
         neighbours[pending] = np.take_along_axis(np.where(skipped, -1, found_ids), first, axis=1)
@@ -75,7 +75,7 @@ def affected(storage: Storage, panel: Panel, queries: Array, changed: np.ndarray
     involved = np.column_stack([panel.ids, panel.neighbours])
     stale = (changed[np.searchsorted(changed[:-1], involved)] == involved).any(axis=1) | np.isinf(panel.reach)
     if len(present) and len(queries):
-        table, reach = Centroids(backend, queries, partition.metric), backend.asarray(panel.reach)
+        table, reach = Centroids(backend, queries, partition.metric.key), backend.asarray(panel.reach)
         for part in spans(len(present), backend.scratch_bytes // (8 * (len(queries) + partition.dim))):
             keys = backend.distances(table, partition.prepare(storage.fetch(present[part])))
             stale |= to_host(keys.min(axis=0) <= reach)

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ivfkit.backend.base import Array, Found
+from ivfkit.arrays import Array
+from ivfkit.backend.base import Found
 from ivfkit.backend.packing import no_results
-from ivfkit.inputs import Rows, spans
+from ivfkit.inputs import Rows
+from ivfkit.spans import spans
 from ivfkit.storage.base import Scope
 
 PROBE_BYTES = 32  # Scratch for each (query, cell) pair while cells are chosen.

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from ivfkit.arrays import to_host
-from ivfkit.backend.base import Array
-from ivfkit.inputs import spans
+from ivfkit.arrays import Array, to_host
 from ivfkit.search.exact import search_exact
+from ivfkit.spans import spans
 from ivfkit.storage.base import Scope
 
 LEAST_ROOM = 64

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ivfkit.backend.base import Array
+from ivfkit.arrays import Array
 
 
 class SearchResult(tuple[Array, Array]):
@@ -44,16 +44,3 @@ class RecallCurve(NamedTuple):
     nprobe: np.ndarray
     recall: np.ndarray
     rows_scanned: np.ndarray
-
-
-def distances_from_keys(keys: Array, metric: str) -> Array:
-    if metric == "l2":
-        return keys
-    return keys * np.float32(0.5) if metric == "cosine" else np.float32(0) - keys
-
-
-def key_from_radius(radius: float, metric: str) -> float:
-    """The radius is rounded like a distance, so that one copied from a result includes that row."""
-    largest = float(np.finfo(np.float32).max)
-    key = {"l2": radius, "cosine": 2 * radius, "ip": -radius}[metric]
-    return float(np.float32(min(max(key, -largest), largest)))

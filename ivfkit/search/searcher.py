@@ -2,14 +2,15 @@
 
 import numpy as np
 
-from ivfkit.arrays import full_like
-from ivfkit.backend.base import Array, Found
+from ivfkit.arrays import Array, full_like
+from ivfkit.backend.base import Found
 from ivfkit.backend.packing import no_results
-from ivfkit.inputs import Rows, spans
+from ivfkit.inputs import Rows
 from ivfkit.progress import Progress
 from ivfkit.search import exact, probing, radius
 from ivfkit.search.batches import in_batches
 from ivfkit.search.effort import EXACT
+from ivfkit.spans import spans
 from ivfkit.storage.base import Scope
 
 

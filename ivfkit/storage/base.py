@@ -12,10 +12,11 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ivfkit.backend.base import Array, Backend
+from ivfkit.arrays import Array
+from ivfkit.backend.base import Backend
 from ivfkit.backend.table import Table
 from ivfkit.partition import Partition
-from ivfkit.storage.undo import Undo
+from ivfkit.undo import Undo
 
 MAX_ROWS = 1_500_000_000  # On one device: positions, spare room included, are int32.
 

@@ -10,8 +10,8 @@ import numpy as np
 from ivfkit.arrays import to_host
 from ivfkit.backend.packing import Source
 from ivfkit.backend.table import BLOCK_ROWS, Table, blocks_for, empty_blocks, run_offsets
-from ivfkit.inputs import spans
 from ivfkit.partition import Partition
+from ivfkit.spans import spans
 from ivfkit.storage.placing import place
 
 _DENSE_UP_TO = 8
@@ -33,7 +33,7 @@ class Cells:
         if self._table is None or self._table.pages is not source.pages:
             starts, sizes = self.backend.asarray(np.array([self.starts, self.sizes], np.int32))
             layout = (self.partition.centroids, starts, sizes, sizes, self.sizes, *self.arena)
-            self._table = Table(self.backend, self.partition.metric, self.dense, *layout, *source)
+            self._table = Table(self.backend, self.partition.metric.key, self.dense, *layout, *source)
         return self._table
 
     def _resize(self, sizes: np.ndarray) -> None:

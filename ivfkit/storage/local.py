@@ -12,17 +12,19 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from ivfkit import hashing
-from ivfkit.backend.base import Array, Backend
-from ivfkit.inputs import Rows, spans
+from ivfkit.arrays import Array
+from ivfkit.backend.base import Backend
+from ivfkit.inputs import Rows
 from ivfkit.partition import Partition
 from ivfkit.precision import check_rounding
 from ivfkit.progress import Progress
+from ivfkit.spans import spans
 from ivfkit.storage.base import MAX_ROWS, Fit, Scope
 from ivfkit.storage.cells import Cells
 from ivfkit.storage.row_store import RowStore, extended
 from ivfkit.storage.scopes import FilteredScope, WholeScope
 from ivfkit.storage.slot_map import SlotMap
-from ivfkit.storage.undo import Undo
+from ivfkit.undo import Undo
 
 _FREE = -1
 _COMPACT_PAST_SHARE = 6  # The store is copied once a sixth of it, and this many rows, are free.
@@ -34,7 +36,7 @@ class LocalStorage:
 
     def __init__(self, partition: Partition) -> None:
         self.partition, self.backend = partition, partition.backend
-        self.store = RowStore(self.backend, partition.dim, partition.metric == "cosine")
+        self.store = RowStore(self.backend, partition.dim, partition.metric.spherical)
         self.cell_of = np.zeros(0, np.int32)
         self._derive()
 

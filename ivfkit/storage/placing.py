@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from ivfkit.backend.cpu.jit import entry, reads, writes
 from ivfkit.backend.table import BLOCK_ROWS
+from ivfkit.jit import entry, reads, writes
 
 
 @entry(reads(types.int32), reads(types.int32), reads(types.int64), writes(types.int64, 2), writes(types.int32, 2))

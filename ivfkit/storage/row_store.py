@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ivfkit.backend.base import Array, Backend
+from ivfkit.arrays import Array
+from ivfkit.backend.base import Backend
 from ivfkit.backend.packing import Source
 from ivfkit.backend.table import PAGE_ROWS, page_addresses
 

@@ -5,8 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ivfkit.arrays import to_host
-from ivfkit.backend.base import Array
+from ivfkit.arrays import Array, to_host
 from ivfkit.backend.packing import ORIGIN_SAMPLE, middle_row, packed_table
 from ivfkit.backend.table import BLOCK_ROWS, Table, run_offsets
 from ivfkit.partition import Partition
@@ -21,7 +20,7 @@ def _as_one_cell(partition: Partition, store: RowStore, dense: bool, slots: np.n
     """Codes under one origin, so that a query which scans every row is coded only once."""
     backend, sample = partition.backend, np.ascontiguousarray(slots[:: len(slots) // ORIGIN_SAMPLE + 1])
     origin = middle_row(backend, partition.prepare(store.read(sample)) if len(slots) else partition.centroids)
-    return packed_table(backend, partition.metric, dense, store.source, origin, slots, np.array([len(slots)]))
+    return packed_table(backend, partition.metric.key, dense, store.source, origin, slots, np.array([len(slots)]))
 
 
 class WholeScope(Scope):
@@ -61,7 +60,7 @@ class FilteredScope(Scope):
         table, backend, source = self._whole.table, self.backend, self._whole.store.source
         if self.count < _OWN_CODES_BELOW * self._whole.count:
             slots = self._slots[np.argsort(self._cells, kind="stable")]
-            return packed_table(backend, table.metric, table.dense, source, table.origins, slots, self.eligible)
+            return packed_table(backend, table.key, table.dense, source, table.origins, slots, self.eligible)
         bases, positions = backend.xp.full_like(table.bases, np.inf), backend.asarray(self._positions)
         bases[positions] = table.bases[positions]
         return dataclasses.replace(table, bases=bases, eligible=backend.asarray(self.eligible.astype(np.int32)))

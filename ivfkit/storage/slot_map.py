@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from ivfkit.backend.cpu.jit import entry, inner, reads, writes
+from ivfkit.hashing import scramble
+from ivfkit.jit import entry, inner, reads, writes
 
 _EMPTY = -1
 
 
 @inner
 def _home(row_id: int, buckets: int) -> Any:
-    mixed = np.uint64(row_id) * np.uint64(0x9E3779B97F4A7C15)
-    mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
-    return np.int64(mixed >> np.uint64(32)) & (buckets - 1)
+    return np.int64(scramble(np.uint64(row_id)) >> np.uint64(32)) & (buckets - 1)
 
 
 @inner

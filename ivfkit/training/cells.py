@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ivfkit.arguments import whole_number
-from ivfkit.arrays import to_host
-from ivfkit.backend.base import Array, Backend
+from ivfkit.arrays import Array, to_host
+from ivfkit.backend.base import Backend
 from ivfkit.backend.packing import Centroids, no_results
 from ivfkit.backend.table import BLOCK_ROWS
 from ivfkit.inputs import Rows, check_scale
+from ivfkit.metrics import L2
 from ivfkit.precision import check_rounding
 from ivfkit.progress import Progress
 from ivfkit.training.lloyd import means
@@ -85,8 +86,10 @@ def checked_sample(backend: Backend, rows: Rows, nlist: int, seed: int) -> Array
     return sample
 
 
-def train_cells(backend: Backend, sample: Array, nlist: int, metric: str, seed: int, progress: bool | None) -> Array:
-    spherical, random = metric == "cosine", np.random.default_rng([seed, 1])
+def train_cells(
+    backend: Backend, sample: Array, nlist: int, spherical: bool, seed: int, progress: bool | None
+) -> Array:
+    random = np.random.default_rng([seed, 1])
     sample = backend.unit_rows(sample) if spherical else sample
     sums_in = FixedPoint.covering(*backend.magnitudes(sample), len(sample))
     centroids = sample[backend.asarray(random.choice(len(sample), nlist, replace=False))]
@@ -109,7 +112,7 @@ def _run_stage(
     counted: Array = None
     sums = sums_in.zeros(backend, nlist + 1, rows.shape[1])  # The last group takes the outliers.
     for number in range(stage.rounds):
-        table = Centroids(backend, centroids, "l2")
+        table = Centroids(backend, centroids, L2)
         if labels is None or nlist <= _ALWAYS_FULL_UP_TO:
             keys, labels = backend.nearest(table, rows)
         else:

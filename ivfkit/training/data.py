@@ -6,9 +6,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ivfkit.arrays import like, to_host
-from ivfkit.backend.base import Array, Backend
+from ivfkit.arrays import Array, like, to_host
+from ivfkit.backend.base import Backend
 from ivfkit.inputs import Rows
+from ivfkit.metrics import COSINE, L2
 
 # A pass takes a shard, what the last pass left beside it, and its own arguments. It returns what to
 # leave for the next, and a summary. It changes none of its arguments, so it can be run again.
@@ -20,7 +21,7 @@ class Shard:
 
     def __init__(self, backend: Backend, rows: Rows, weights: np.ndarray | None, spherical: bool) -> None:
         self.backend, self.rows, self.spherical = backend, rows, spherical
-        self.metric, self.host_weights = "cosine" if spherical else "l2", weights
+        self.key, self.host_weights = COSINE if spherical else L2, weights
         self.weights = None if weights is None else backend.asarray(weights)
         self.memo_bytes = 3 * backend.scratch_bytes // 2
         self._kept: dict[int, Array] | None = {} if 4 * rows.count * rows.dim <= backend.spare_bytes() else None

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ivfkit.arrays import to_host
-from ivfkit.backend.base import Array, Backend
+from ivfkit.arrays import Array, to_host
+from ivfkit.backend.base import Backend
 from ivfkit.progress import Progress
 from ivfkit.training import passes
 from ivfkit.training.data import Dataset

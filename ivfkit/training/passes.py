@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ivfkit import hashing
-from ivfkit.arrays import to_host
-from ivfkit.backend.base import Array
+from ivfkit.arrays import Array, to_host
 from ivfkit.backend.packing import Centroids
 from ivfkit.inputs import check_scale
 from ivfkit.training.data import Dataset, Shard
@@ -54,7 +53,7 @@ def _assign(
     shard: Shard, left: Assignment | None, centroids: Array, sums_in: FixedPoint | None, resume: bool
 ) -> tuple[Assignment, tuple[Array, Array, Array]]:
     backend, xp, count = shard.backend, shard.backend.xp, shard.rows.count
-    table = Centroids(backend, backend.asarray(centroids), shard.metric)
+    table = Centroids(backend, backend.asarray(centroids), shard.key)
     labels, keys = xp.empty(count, np.int32), xp.empty(count, np.float32)
     previous = left.labels if left is not None and resume else None
     memos = dict(left.memos) if left is not None and resume else {}

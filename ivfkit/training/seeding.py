@@ -9,9 +9,9 @@ import math
 
 import numpy as np
 
-from ivfkit.arrays import to_host
-from ivfkit.backend.base import Array
+from ivfkit.arrays import Array, to_host
 from ivfkit.backend.packing import Centroids
+from ivfkit.metrics import COSINE, L2
 from ivfkit.progress import Progress
 from ivfkit.training import passes
 from ivfkit.training.data import Dataset
@@ -59,7 +59,7 @@ def _choose_from(
         weights[pool.priorities.argmin()] = 0
         enough, most = float((weights * keys).sum()) / 2, min(most, size // 10)
 
-    table = Centroids(backend, pool.rows, "cosine" if data.spherical else "l2")
+    table = Centroids(backend, pool.rows, COSINE if data.spherical else L2)
     picks: list[int] = []
     while len(picks) < most and (shares := np.cumsum(weights * keys))[-1] > enough:
         candidates = np.searchsorted(shares[:-1], random.random(trials) * shares[-1], side="right")

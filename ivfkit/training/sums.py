@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ivfkit.backend.base import Array, Backend
+from ivfkit.arrays import Array
+from ivfkit.backend.base import Backend
 
 _MOST_LIMBS = 4
 _FLOAT32_BITS = 24

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ivfkit.arrays import to_host
-from ivfkit.backend.base import Array, Found
+from ivfkit.arrays import Array, to_host
+from ivfkit.backend.base import Found
 from ivfkit.backend.cpu import dense, job, reassign, scan, search, threads
 from ivfkit.backend.cpu import rows as row_passes
 from ivfkit.backend.cpu import sums as summing
 from ivfkit.backend.packing import DENSE_UP_TO, Centroids, no_results
 from ivfkit.backend.table import Table
+from ivfkit.metrics import COSINE, IP
 
 _CACHE_LINE = 64
 _BATCH_QUERIES = 16384  # Beyond this, queries and their shortlists fall out of cache.
@@ -100,20 +101,20 @@ class CpuBackend:
         return squares
 
     def distances(self, centroids: Centroids, queries: np.ndarray) -> np.ndarray:
-        values, subtract = centroids.values, centroids.metric != "ip"
+        values, subtract = centroids.values, centroids.key != IP
         keys, padded = np.empty((len(queries), len(values)), np.float32), dense.padded(queries)
 
         def task(part: slice) -> None:
             dense.all_keys(values, padded[part], subtract, keys[part], dense.workspace(values.shape[1]))
 
         threads.split(task, len(queries), _dense_cost(values))
-        if centroids.metric == "cosine":
+        if centroids.key == COSINE:
             np.minimum(keys, 4, out=keys)
             keys[self.norms(queries) == 0] = 2
         return keys
 
     def nearest(self, centroids: Centroids, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        values, spherical = centroids.values, centroids.metric == "cosine"
+        values, spherical = centroids.values, centroids.key == COSINE
         if _is_worth_screening(centroids, len(rows)):
             keys, ids = no_results(self, len(rows), 1)
             self.scan(centroids.table, rows, None, keys, ids)

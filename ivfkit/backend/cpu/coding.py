@@ -12,9 +12,10 @@ import numpy as np
 from numba import types
 
 from ivfkit.backend.cpu.dot import runnable_forms
-from ivfkit.backend.cpu.jit import inner
 from ivfkit.backend.cpu.simd import F32, I8, I32, Code, Value, Vector, emitted, floats, ints
-from ivfkit.backend.table import BLOCK_ROWS, IP, SCALAR_WORDS
+from ivfkit.backend.table import BLOCK_ROWS, SCALAR_WORDS
+from ivfkit.jit import inner
+from ivfkit.metrics import IP
 
 FORM = runnable_forms()[0]
 GAIN, ON_ERROR, ON_LENGTH, FLOOR, WIDTH, LOWEST, OWNER = range(7)
@@ -95,7 +96,7 @@ def _inner_product(code: Code, left: Value, right: Value, dim: Value) -> tuple[V
 
 
 def _quantiser(limit: int, run_norm: float) -> Any:
-    """Make the routine that codes a residual, given what `_subtract` said of it, and returns scale and squared error."""
+    """Make the routine that codes what `_subtract` wrote, and returns the scale and the squared error."""
     run_bytes = 16 * FORM.run_words
 
     @emitted(types.UniTuple(_float, 2), _address, _count, _float, _float, _address, _address)
@@ -153,7 +154,7 @@ def code_row(table: Any, row: int, is_zero: bool, cell: int, position: int, resi
     floats(scalars + ERROR)[0] = error + table.margin * length
     floats(scalars + LENGTH)[0] = length + error
     base = (squared + np.float32(is_zero)) * (np.float32(1) - table.margin)
-    floats(table.bases)[position] = np.float32(0) if table.metric == IP else base
+    floats(table.bases)[position] = np.float32(0) if table.key == IP else base
     return squared
 
 
@@ -163,8 +164,8 @@ def code_query(table: Any, job: Any, q: int, is_zero: bool, cell: int, record: i
     query, origin = job.queries + 4 * q * table.dim, table.origins + 4 * cell * table.dim
     words = record + words_at(table.dim)
     residual = words if table.dense else job.residual
-    squared, largest, longest = _subtract(query, job.zeros if table.metric == IP else origin, table.dim, residual)
-    if table.metric == IP:
+    squared, largest, longest = _subtract(query, job.zeros if table.key == IP else origin, table.dim, residual)
+    if table.key == IP:
         product, magnitude = _inner_product(query, origin, table.dim)
         factor, own, slack = np.float32(-1), -product, table.margin * magnitude
     else:

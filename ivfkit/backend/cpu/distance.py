@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numba import from_dtype, types
 
-from ivfkit.backend.cpu.jit import inner
 from ivfkit.backend.cpu.simd import F32, F64, I64, Code, Value, Vector, emitted, floats, longs, record_at
-from ivfkit.backend.table import COSINE, DESCRIPTOR, IP, PAGE_ROWS
+from ivfkit.backend.table import DESCRIPTOR, PAGE_ROWS
+from ivfkit.jit import inner
+from ivfkit.metrics import COSINE, IP
 from ivfkit.rounding import SMALLEST_NORMAL
 
 table_at = record_at(from_dtype(DESCRIPTOR))
@@ -59,13 +60,13 @@ def _measurer(paired: bool) -> Any:
 
     def measure(table: Any, query: int, addresses: int, keys: int) -> None:
         """Write the keys of eight rows, for queries that are not zero. `keys` holds any norms on entry."""
-        if table.metric == IP:
+        if table.key == IP:
             negated_product(query, addresses, table.dim, keys)
         elif table.norms:
             unit_squared(query, addresses, table.dim, keys)
         else:
             squared(query, addresses, table.dim, keys)
-        if table.metric == COSINE:
+        if table.key == COSINE:
             for i in range(AT_ONCE):
                 floats(keys)[i] = min(floats(keys)[i], np.float32(4))
 
@@ -89,7 +90,7 @@ def row_address(pages: int, slot: int, dim: int) -> int:
 
 @inner
 def is_zero_direction(table: Any, query: int) -> bool:
-    if table.metric != COSINE:
+    if table.key != COSINE:
         return False
     for i in range(table.dim):  # noqa: SIM110 (Numba compiles no generators)
         if floats(query)[i] != 0:

@@ -7,11 +7,11 @@ from numba import from_dtype
 
 from ivfkit.backend.cpu import shortlist, winner
 from ivfkit.backend.cpu.coding import coded_bytes, residual_bytes
-from ivfkit.backend.cpu.jit import inner
 from ivfkit.backend.cpu.ranking import NO_THRESHOLD
 from ivfkit.backend.cpu.screen import LOWER_STRIDE, TILE_QUERIES
 from ivfkit.backend.cpu.simd import floats, record_at
-from ivfkit.backend.table import IP
+from ivfkit.jit import inner
+from ivfkit.metrics import IP
 
 _FIELDS = (
     "k",
@@ -70,7 +70,7 @@ def open_job(table: Any, k: int, coded_queries: int, held_queries: int, scratch:
     job.thresholds = job.listed + 8 * (coded_queries + 1)
     job.lists, job.rest = job.thresholds + 8 * held_queries, job.thresholds + held_queries * query_bytes(k)
     job.ahead = job.ahead_bytes = 0
-    if table.metric == IP:
+    if table.key == IP:
         for i in range(table.dim):
             floats(job.zeros)[i] = 0
     return job

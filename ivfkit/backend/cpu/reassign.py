@@ -13,12 +13,12 @@ from ivfkit import rounding
 from ivfkit.backend.cpu import threads
 from ivfkit.backend.cpu.coding import FORM, LOWEST, OWNER, code_query, coded_bytes, distance_at_most
 from ivfkit.backend.cpu.distance import is_zero_direction, row_address, table_at
-from ivfkit.backend.cpu.jit import entry, reads, writes
 from ivfkit.backend.cpu.job import job_bytes, open_job, open_query, settle
 from ivfkit.backend.cpu.scan import screen_span
 from ivfkit.backend.cpu.screen import SPAN_ROWS
 from ivfkit.backend.cpu.simd import F32, I64, Code, Value, Vector, address_of, emitted, floats, ints, longs
 from ivfkit.backend.packing import Centroids
+from ivfkit.jit import entry, reads, writes
 
 _FEWEST_GROUPS, _MOST_GROUPS = 6, 64
 _BATCH_ROWS = 256

@@ -7,7 +7,6 @@ from numba import types
 
 from ivfkit.backend.cpu.coding import code_row, coded_bytes, residual_bytes
 from ivfkit.backend.cpu.distance import divide_by_norm, norm, row_address, table_at
-from ivfkit.backend.cpu.jit import entry, reads, writes
 from ivfkit.backend.cpu.simd import (
     F32,
     I32,
@@ -23,6 +22,7 @@ from ivfkit.backend.cpu.simd import (
     prefetch_bytes,
 )
 from ivfkit.backend.table import BLOCK_ROWS
+from ivfkit.jit import entry, reads, writes
 
 _ROWS_AHEAD = 4
 

@@ -21,7 +21,6 @@ from ivfkit.backend.cpu.coding import (
     words_at,
 )
 from ivfkit.backend.cpu.dot import Dense, Portable
-from ivfkit.backend.cpu.jit import inner
 from ivfkit.backend.cpu.simd import (
     F32,
     I32,
@@ -32,6 +31,7 @@ from ivfkit.backend.cpu.simd import (
     emitted,
 )
 from ivfkit.backend.table import BLOCK_ROWS, SCALAR_WORDS
+from ivfkit.jit import inner
 
 SPAN_ROWS = 4096  # The most rows whose bounds are held at once.
 TILE_QUERIES = 4

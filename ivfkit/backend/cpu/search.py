@@ -9,11 +9,11 @@ from numba import types
 from ivfkit.backend.base import REFUSED
 from ivfkit.backend.cpu import scan
 from ivfkit.backend.cpu.distance import divide_by_norm, norm, table_at
-from ivfkit.backend.cpu.jit import entry, inner, reads, writes
 from ivfkit.backend.cpu.rows import magnitudes_at
 from ivfkit.backend.cpu.scan import scan_queries
 from ivfkit.backend.cpu.simd import address_of, floats, longs
-from ivfkit.backend.table import COSINE
+from ivfkit.jit import entry, inner, reads, writes
+from ivfkit.metrics import COSINE
 from ivfkit.rounding import LARGEST_MAGNITUDE
 
 
@@ -50,7 +50,7 @@ def search(centroids: int, cells: int, queries: Any, nprobe: int, keys: Any, ids
         probes + 12 * count * nprobe,
         probes + count * own_bytes(dim, nprobe),
     )
-    if table.metric == COSINE:
+    if table.key == COSINE:
         for at in range(0, 4 * count * dim, 4 * dim):
             divide_by_norm(rows + at, dim, norm(rows + at, dim), units + at)
         rows = units

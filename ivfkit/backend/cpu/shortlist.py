@@ -9,7 +9,6 @@ import numpy as np
 
 from ivfkit.backend.cpu.coding import scalars_at
 from ivfkit.backend.cpu.distance import AT_ONCE, is_zero_direction, measure_eight, precedes, row_address
-from ivfkit.backend.cpu.jit import inner
 from ivfkit.backend.cpu.ranking import NO_THRESHOLD, kth_or_above, merge, merge_bytes, pad
 from ivfkit.backend.cpu.screen import MASK_ROWS, SPAN_ROWS, at_most, least_upper_bounds, passing, upper_of
 from ivfkit.backend.cpu.simd import (
@@ -21,6 +20,7 @@ from ivfkit.backend.cpu.simd import (
     prefetch_bytes,
 )
 from ivfkit.backend.table import BLOCK_ROWS
+from ivfkit.jit import inner
 
 _PREFETCHED_ROWS = 24
 _PREFETCHED_BYTES = 256  # Of a row. The hardware follows on from there.

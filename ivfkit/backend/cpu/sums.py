@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from ivfkit.backend.cpu.jit import entry, inner, reads, writes
 from ivfkit.backend.cpu.simd import F32, F64, I64, Code, Value, Vector, address_of, emitted
+from ivfkit.jit import entry, inner, reads, writes
 
 _ROUNDER = 1.5 * 2**52  # Adding it rounds to an integer, held in the sum's low bits.
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from ivfkit.backend.cpu.coding import LOWEST
 from ivfkit.backend.cpu.distance import AT_ONCE, is_zero_direction, measure_pairs, precedes, row_address
-from ivfkit.backend.cpu.jit import inner
 from ivfkit.backend.cpu.screen import MASK_ROWS, passing, upper_of
 from ivfkit.backend.cpu.simd import floats, ints, longs, lowest_bit
+from ivfkit.jit import inner
 
 _ROOM = 512
 QUEUE_BYTES = 12 * _ROOM  # Query, position and lower bound.

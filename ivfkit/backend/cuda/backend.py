@@ -3,18 +3,20 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ivfkit.backend import DeviceError
-from ivfkit.backend.base import Array, Found
+from ivfkit.arrays import Array
+from ivfkit.backend.base import Found
 from ivfkit.backend.cuda import scan, search
 from ivfkit.backend.cuda.launch import Launcher
 from ivfkit.backend.cuda.source import constant
+from ivfkit.backend.errors import DeviceError
 from ivfkit.backend.packing import Centroids
 from ivfkit.backend.table import Table
-from ivfkit.inputs import spans
+from ivfkit.spans import spans
 
 _WARP = 32
 _MOST_LOOPING_THREADS = 1 << 22
@@ -115,12 +117,12 @@ class CudaBackend:
         return search.search(self._launch, self._upload_stream, centroids, table, queries, nprobe, k)
 
     def within(self, values: Array, limits: Array) -> tuple[Array, Array, int]:
-        xp, given = self.xp, ("list_within", len(values) * _WARP, values, *values.shape, limits)
+        xp, launch = self.xp, partial(self._launch, "list_within", len(values) * _WARP, values, *values.shape, limits)
         counts = xp.empty(len(values), np.int64)
-        self._launch(*given, counts, None, None, None)
+        launch(counts, None, None, None)
         ends, on_host = xp.cumsum(counts), counts.get()
         flat, places = xp.empty((2, int(on_host.sum())), np.int64)
-        self._launch(*given, counts, ends, flat, places)
+        launch(counts, ends, flat, places)
         return flat, places, int(on_host.max())
 
     def steady_sum(self, values: Array, weights: Array | None) -> Array:

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ivfkit.backend import DeviceError, NoGpuError
 from ivfkit.backend.cuda.backend import FORKED, CudaBackend
+from ivfkit.backend.errors import DeviceError, NoGpuError
 from ivfkit.backend.packing import Centroids
+from ivfkit.metrics import L2
 
 _OLDEST_CAPABILITY = 75
 _NO_DEVICE = 100  # The same status in the driver's API and the runtime's.
@@ -76,7 +77,7 @@ def _tested_backend(cupy: Any, number: int) -> CudaBackend:
     rows, centroids = np.random.default_rng(0).integers(-9, 10, (2, 70, 50)).astype(np.float32)
     expected = np.argsort(((rows[:, None] - centroids) ** 2).sum(axis=2), axis=1, kind="stable")[:, :3]
     with backend.activate():
-        table, queries = Centroids(backend, backend.asarray(centroids), "l2"), backend.asarray(rows)
+        table, queries = Centroids(backend, backend.asarray(centroids), L2), backend.asarray(rows)
         labels, numbers = backend.nearest(table, queries)[1].get(), table.first(queries, 3).get()
     if not (np.array_equal(labels, expected[:, 0]) and np.array_equal(numbers, expected)):
         raise DeviceError(f'The kernels gave a wrong answer on cuda:{number}. Use device="cpu", and report this.')

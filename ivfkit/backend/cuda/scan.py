@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from ivfkit.backend.base import Array
+from ivfkit.arrays import Array
 from ivfkit.backend.cuda.launch import Launcher
 from ivfkit.backend.cuda.source import constant
 from ivfkit.backend.table import Table, code_words
-from ivfkit.inputs import spans
+from ivfkit.spans import spans
 
 _WARP = 32
 _STAGES = 3

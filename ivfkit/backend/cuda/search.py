@@ -4,13 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from ivfkit.backend.base import REFUSED, Array, Found
+from ivfkit.arrays import Array
+from ivfkit.backend.base import REFUSED, Found
 from ivfkit.backend.cuda.launch import Launcher
 from ivfkit.backend.cuda.scan import scan
 from ivfkit.backend.cuda.source import constant
 from ivfkit.backend.table import Table
-from ivfkit.inputs import spans
+from ivfkit.metrics import COSINE
 from ivfkit.rounding import LARGEST_MAGNITUDE
+from ivfkit.spans import spans
 
 _UPLOAD_QUERIES = 16_384  # Fewer would leave the tiles of a thousand cells part empty.
 
@@ -49,7 +51,7 @@ def _queue(
     xp, count = table.backend.xp, len(given)
     queries = xp.empty(given.shape, np.float32)
     probe_keys, probes = xp.empty((count, nprobe), np.float32), xp.empty((count, nprobe), np.int64)
-    admitted = (*given.shape, table.metric == "cosine", LARGEST_MAGNITUDE, queries)
+    admitted = (*given.shape, table.key == COSINE, LARGEST_MAGNITUDE, queries)
     emptied = (nprobe, probe_keys, probes, keys.shape[1], keys, ids, scanned)
     launch("admit_queries", count * constant("TEAM"), given, *admitted, *emptied)
     scan(launch, centroids, queries, None, probe_keys, probes, None)

@@ -4,7 +4,7 @@ import re
 from functools import cache
 from importlib import resources
 
-from ivfkit.backend import DeviceError
+from ivfkit.backend.errors import DeviceError
 
 OPTIONS = ("--std=c++17",)
 

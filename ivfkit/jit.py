@@ -1,4 +1,4 @@
-"""How the CPU primitives are compiled and cached."""
+"""How Numba code is compiled and cached."""
 
 import hashlib
 import sys
@@ -29,8 +29,9 @@ def writes(dtype: Any, ndim: int = 1) -> Any:
 
 @cache
 def _source_digest() -> str:
-    here = Path(__file__).parent
-    sources = [*sorted(here.glob("*.py")), here.parent / "table.py", here.parent.parent / "rounding.py"]
+    package = Path(__file__).parent
+    shared = ("hashing.py", "jit.py", "metrics.py", "rounding.py", "backend/base.py", "backend/table.py")
+    sources = [*sorted(package.glob("backend/cpu/*.py")), *(package / name for name in shared)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 

@@ -16,10 +16,10 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ivfkit.backend.base import Backend
-from ivfkit.files import snapshot
 from ivfkit.files.atomic import replacing, start_syncing
-from ivfkit.files.snapshot import Snapshot
-from ivfkit.inputs import spans
+from ivfkit.saving import snapshot
+from ivfkit.saving.snapshot import Snapshot
+from ivfkit.spans import spans
 from ivfkit.state import IndexState
 
 FORMAT_VERSION = 1

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ivfkit.arguments import METRICS, one_of, real_number, whole_number
+from ivfkit.arguments import real_number, whole_number
 from ivfkit.arrays import to_host
 from ivfkit.backend.base import Backend
 from ivfkit.ids import IdBook, check_new
 from ivfkit.inputs import Rows
+from ivfkit.metrics import metric_named
 from ivfkit.partition import Partition
 from ivfkit.search.calibration import Calibration, Measured, Panels
 from ivfkit.search.history import ChangeLog
@@ -58,7 +59,7 @@ def describe(state: IndexState) -> tuple[dict[str, Any], Tensors]:
     partition, calibration = state.storage.partition, state.calibration
     current = {kind: known for kind, known in dict(state.panels).items() if known.version == calibration.log.version}
     header = {
-        "metric": partition.metric,
+        "metric": partition.metric.name,
         "seed": calibration.log.seed,
         "next_id": state.book.next_number,
         "changes": calibration.log.version,
@@ -103,9 +104,7 @@ def checked_rows(chunks: Iterable[np.ndarray], partition: Partition, count: int,
 def partition_of(header: dict[str, Any], tensors: Tensors, backend: Backend) -> Partition:
     centroids = Rows(_tensor(tensors, "centroids", np.float32, None, None), "centroids")
     whole_number("nlist", centroids.count)
-    return Partition(
-        backend, centroids.read(backend, slice(0, centroids.count)), one_of("metric", header["metric"], METRICS)
-    )
+    return Partition(backend, centroids.read(backend, slice(0, centroids.count)), metric_named(header["metric"]))
 
 
 def checked_ids(snapshot: Snapshot, nlist: int) -> tuple[np.ndarray, np.ndarray, dict[int, str] | None]:

@@ -1,0 +1,1 @@
+"""An index as plain values, and as a file."""
