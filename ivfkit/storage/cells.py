@@ -17,6 +17,7 @@ from ivfkit.storage.placing import place
 _DENSE_UP_TO = 8
 _SPARE_SHARE = 10
 _TAIL_SHARE = 16
+_FEWEST_ROWS_A_STEP = 1 << 16
 
 
 class Cells:
@@ -45,10 +46,14 @@ class Cells:
 
     def append(self, source: Source, slots: np.ndarray, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Code rows into their cells; return their places there and their squared residuals."""
-        before = self.sizes
-        self._resize(before + np.bincount(cells, minlength=len(before)))
-        work, ranks, places = place(slots, cells, self.starts, before)
-        return places, self._encode(source, work)[ranks]
+        filled = self.sizes.copy()
+        self._resize(filled + np.bincount(cells, minlength=len(filled)))
+        places, squares = np.empty(len(slots), np.int32), np.empty(len(slots), np.float32)
+        # Rows are read in order of cell, so a step should span little memory and still fill whole blocks.
+        for part in spans(len(slots), max(_FEWEST_ROWS_A_STEP, 4 * BLOCK_ROWS * len(filled))):
+            work, ranks, places[part] = place(slots[part], cells[part], self.starts, filled)
+            squares[part] = self._encode(source, work)[ranks]
+        return places, squares
 
     def remove(self, source: Source, cells: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Fill the holes from the cells' ends; return the slots that moved and their new places."""

@@ -9,9 +9,12 @@ from ivfkit.backend.table import BLOCK_ROWS
 from ivfkit.jit import entry, reads, writes
 
 
-@entry(reads(types.int32), reads(types.int32), reads(types.int64), writes(types.int64, 2), writes(types.int32, 2))
-def _place(slots: Any, cells: Any, starts: Any, running: Any, placed: Any) -> None:
-    sizes, next_free, total = running[0], running[1], 0
+@entry(
+    reads(types.int32), reads(types.int32), reads(types.int64), writes(types.int64), writes(types.int64),
+    writes(types.int32, 2),
+)  # fmt: skip
+def _place(slots: Any, cells: Any, starts: Any, sizes: Any, next_free: Any, placed: Any) -> None:
+    total = 0
     for cell in cells:
         next_free[cell] += 1
     for cell in range(len(sizes)):
@@ -25,12 +28,11 @@ def _place(slots: Any, cells: Any, starts: Any, running: Any, placed: Any) -> No
 
 
 def place(slots: np.ndarray, cells: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Put rows after the `sizes` that their cells hold.
+    """Put rows after the `sizes` that their cells hold, which grow to match.
 
     Returns their slots, cells and positions in order of cell; then, in their own order, where each is
     in that order and its place in its cell.
     """
-    running, placed = np.zeros((2, len(sizes)), np.int64), np.empty((5, len(slots)), np.int32)
-    running[0] = sizes
-    _place(slots, cells, starts, running, placed)
+    placed = np.empty((5, len(slots)), np.int32)
+    _place(slots, cells, starts, sizes, np.zeros(len(sizes), np.int64), placed)
     return placed[:3], placed[3], placed[4]
