@@ -16,7 +16,7 @@ step() {  # name, seconds, command
 
 step probe 45 python3 -m ivfkit demo --device cuda --rows 20000 || { cat "$logs/probe.log"; exit 1; }
 
-suite=(tests/test_{properties,search,inputs,changes,recall,training,kmeans,index_file,devices}.py)
+suite=(tests/test_{properties,primitives,search,inputs,changes,recall,training,kmeans,index_file,devices}.py)
 step suite 210 python3 -m pytest -q -n 6 "${suite[@]}" &
 jobs=($!)
 for tool in memcheck racecheck synccheck; do

@@ -146,10 +146,8 @@ def collect(table: Any, job: Any, q: int, record: int, position: int, rows: int,
         while mask:
             row, count = first + lowest_bit(mask), length[0]
             mask &= mask - 1
-            floats(lowers)[count], floats(uppers)[count] = (
-                floats(lower)[row],
-                upper_of(table, record, position, lower, row),
-            )
+            floats(lowers)[count] = floats(lower)[row]
+            floats(uppers)[count] = upper_of(table, record, position, lower, row)
             ints(positions)[count], length[0] = position + row, count + 1
             if count + 1 == job.capacity:
                 _narrow(job, q)

@@ -57,13 +57,8 @@ def _scan_batch(
     totals = xp.empty(totalled * (_STAGES * cells + 1), np.int64)
     launch("rank_pairs", pairs, table, probes, pairs, width, counts, ranks, scanned)
     launch("plan_groups", totalled * block, table, width, counts, totals)
-    coded = (
-        totals,
-        *empty_entries(table, pairs),
-        xp.empty(pairs, np.int32),
-        xp.empty(most_tiles(width), np.int32),
-        pairs,
-    )
+    owners, tile_groups = xp.empty(pairs, np.int32), xp.empty(most_tiles(width), np.int32)
+    coded = (totals, *empty_entries(table, pairs), owners, tile_groups, pairs)
     launch("code_pairs", pairs * _WARP, table, queries, probes, ranks, width, *coded)
 
     seeds = None
