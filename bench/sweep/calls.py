@@ -251,8 +251,10 @@ for _name in ("predict", "transform", "score"):
 
 
 @call("MiniBatchKMeans.fit", _BUILT)
-def _(at: Point) -> Match:
+def _(at: Point) -> Match | None:
     """One pass' worth of steps, so that luck in stopping plays no part."""
+    if at.rows > 10**6:  # Each of scikit-learn's steps reads every weight, so it runs for over ten minutes.
+        return None
     return _method(_models(at, "MiniBatchKMeans", max_iter=1, max_no_improvement=None), "fit", at.base)
 
 

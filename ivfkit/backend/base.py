@@ -74,7 +74,7 @@ class Backend(Protocol):
     def scan(self, table: Table, queries: Array, probes: Array | None, keys: Array, ids: Array) -> Array:
         """Merge the rows of the probed cells into each query's best `keys` and `ids`, in place.
 
-        `probes` is int64 (queries, width), with -1 for no cell; None means cell 0.
+        `probes` is int64 (queries, width), padded on the right with -1; None means cell 0.
         `keys` and `ids` are (queries, k), ascending by key and then id, with id -1 last among
         equals: so a finite key beside id -1 acts as an inclusive limit.
         Returns the number of eligible rows in each query's cells.

@@ -31,8 +31,8 @@ class Pairs(NamedTuple):
     flat: Array  # Places in a (queries, nlist) matrix.
     queries: Array
     cells: Array
-    places: Array  # Places in a (queries, width) matrix of probes.
-    width: int
+    places: Array  # Among its query's pairs.
+    width: int  # The most pairs that a query has.
 
 
 def search_exact(scope: Scope, queries: Array, k: int, limit: float = np.inf) -> Found:
@@ -78,7 +78,7 @@ def _search_by_bounds(scope: Scope, queries: Array, k: int, limit: float) -> Fou
 def _pairs_within(scope: Scope, values: Array, limits: Array) -> Pairs:
     flat, places, width = scope.backend.within(values, scope.backend.xp.minimum(limits, _LARGEST).astype(np.float32))
     queries = flat // scope.partition.nlist
-    return Pairs(flat, queries, flat - queries * scope.partition.nlist, queries * width + places, width)
+    return Pairs(flat, queries, flat - queries * scope.partition.nlist, places, width)
 
 
 def _cells_by_bisector(
@@ -124,8 +124,12 @@ def _cells_by_radius(scope: Scope, queries: Array, centroid_keys: Array, worst: 
 
 
 def _visit(scope: Scope, queries: Array, found: Found, pairs: Pairs, chosen: Array) -> None:
-    if pairs.width:
-        xp = scope.backend.xp
-        probes = xp.full(len(queries) * pairs.width, -1, np.int64)
-        probes[pairs.places] = xp.where(chosen, pairs.cells, -1)
-        found.rows_scanned[:] += scope.scan(queries, probes.reshape(len(queries), -1), found.keys, found.ids)
+    """Scan the chosen pairs. They are packed to the left without being counted, which a GPU would wait for."""
+    if not pairs.width:
+        return
+    xp, size = scope.backend.xp, len(queries) * pairs.width
+    before = xp.cumsum(chosen) - chosen
+    columns = before - before[xp.arange(len(before)) - pairs.places]
+    probes = xp.full(size + 1, -1, np.int64)  # The last takes those not chosen.
+    probes[xp.where(chosen, pairs.queries * pairs.width + columns, size)] = pairs.cells
+    found.rows_scanned[:] += scope.scan(queries, probes[:size].reshape(len(queries), -1), found.keys, found.ids)

@@ -10,9 +10,9 @@ from tests.emulator.module import RawModule
 
 FUNCTIONS = (
     "arange ascontiguousarray concatenate count_nonzero cumsum full full_like maximum minimum "
-    "searchsorted sort sqrt stack tile where zeros"
+    "searchsorted sort sqrt tile where zeros"
 )
-FUNCTIONS_THAT_WAIT = "bincount flatnonzero"
+FUNCTIONS_THAT_WAIT = "flatnonzero"
 MEMORY_BYTES = 4 << 30
 
 

@@ -78,15 +78,16 @@ def _list_pairs(table: Any, probes: int, count: int, width: int, first: int, las
         for q in range(count):
             for column in range(first, last):
                 cell = longs(probes)[q * width + column]
-                if cell >= 0:
-                    next_free[cell] += 1
+                if cell < 0:
+                    break
+                next_free[cell] += 1
         for cell in range(table.cells):
             next_free[cell], total = total, total + next_free[cell]
     for q in range(count):
         for column in range(first, last):
             cell = longs(probes)[q * width + column]
             if cell < 0:
-                continue
+                break
             if grouped:
                 longs(pairs)[next_free[cell]] = cell << 32 | q
                 next_free[cell] += 1
