@@ -173,9 +173,13 @@ class CpuBackend:
         return max(1, min(self.scratch_bytes // (threads.thread_count() * query_bytes), _BATCH_QUERIES))
 
     def within(self, values: np.ndarray, limits: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
-        flat, places = np.empty(values.size, np.int64), np.empty(values.size, np.int64)  # Untouched pages cost nothing.
-        total, most = row_passes.within(values, limits, flat, places)
-        return flat[:total], places[:total], most
+        room = 16 * len(values)  # Room for every value would be fresh pages each time, which cost more than a retry.
+        while True:
+            flat, places = np.empty((2, room), np.int64)
+            total, most = row_passes.within(values, limits, flat, places)
+            if total <= room:
+                return flat[:total], places[:total], most
+            room = total
 
     def steady_sum(self, values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
         parts = np.empty(2)

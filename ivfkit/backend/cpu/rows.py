@@ -74,14 +74,15 @@ def _within_64(code: Code, values: Value, count: Value, limit: Value) -> Value:
 
 @entry(reads(types.float32, 2), reads(types.float32), writes(types.int64), writes(types.int64))
 def within(values: Any, limits: Any, flat: Any, places: Any) -> tuple[int, int]:
-    """`Backend.within`. Returns how many there are, and the most in a row."""
+    """`Backend.within`, as far as there is room. Returns how many there are, and the most in a row."""
     columns, total, most = values.shape[1], 0, 0
     for r in range(len(values)):
         before = total
         for first in range(r * columns, (r + 1) * columns, 64):
             mask = _within_64(address_of(values) + 4 * first, min(64, (r + 1) * columns - first), limits[r])
             while mask:
-                flat[total], places[total] = first + lowest_bit(mask), total - before
+                if total < len(flat):
+                    flat[total], places[total] = first + lowest_bit(mask), total - before
                 mask, total = mask & mask - 1, total + 1
         most = max(most, total - before)
     return total, most
