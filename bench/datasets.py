@@ -16,7 +16,7 @@ from ivfkit.cli.demo import clustered_rows
 from ivfkit.index.evaluation import squared_distances, true_distances
 from ivfkit.training.cells import default_nlist
 
-REAL = ("photosift", "glove100", "fashion")
+REAL = ("photosift", "glove100", "fashion", "sentences", "tokens")
 JUDGED_QUERIES = 2000
 PACKED_ROWS = Path(__file__).parents[1] / "build/carry/photosift.npy"
 _NLIST = {"photosift": 1024, "glove100": 1024, "fashion": 256}

@@ -1,12 +1,15 @@
-"""Real data sets, made from files inside Debian 12, npm and PyPI packages. Nothing is installed.
+"""Real data sets, made from files inside Debian 12, npm and PyPI packages, and from two models. Nothing is installed.
 
 fashion    Fashion-MNIST, by Zalando Research
 photosift  SIFT descriptors of the photographs in Debian's wallpaper packages (not TEXMEX's SIFT1M)
 glove100   GloVe word vectors, by the Stanford NLP group
 geo3       GeoNames places, as metres from the Earth's centre
+sentences  Princeton WordNet's definitions, embedded by sentence-transformers/all-MiniLM-L6-v2
+tokens     The input embeddings of google-bert/bert-base-multilingual-cased
 """
 
 import gzip
+import itertools
 import json
 import subprocess
 import sys
@@ -98,4 +101,34 @@ def geo3(folder: Path) -> Sets:
     return _hold_out((directions * _EARTH_RADIUS).astype(np.float32))
 
 
-RECIPES = {recipe.__name__: recipe for recipe in (photosift, glove100, fashion, geo3)}
+def sentences(folder: Path) -> Sets:
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    files = sorted((_debian_files(folder, "wordnet-base") / "wordnet").glob("data.*"))
+    lines = [line for file in files for line in file.read_text().splitlines() if not line.startswith(" ")]
+    model = "Xenova/all-MiniLM-L6-v2"  # The ONNX export, which spares installing PyTorch.
+    session = onnxruntime.InferenceSession(hf_hub_download(model, "onnx/model.onnx"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
+    padded = tokenizer.encode_batch([line.split("|")[1] for line in lines])
+    coded = sorted((list(each.ids[: sum(each.attention_mask)]) for each in padded), key=len)
+    means = []
+    for _, same_length in itertools.groupby(coded, len):
+        group = np.array(list(same_length))
+        for ids in np.array_split(group, len(group) // 64 + 1):
+            inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+            means.append(session.run(None, inputs)[0].mean(axis=1))
+    rows = np.vstack(means)
+    return _hold_out(rows / np.linalg.norm(rows, axis=1, keepdims=True))
+
+
+def tokens(folder: Path) -> Sets:
+    from huggingface_hub import hf_hub_download
+    from safetensors import safe_open
+
+    with safe_open(hf_hub_download("google-bert/bert-base-multilingual-cased", "model.safetensors"), "np") as weights:
+        return _hold_out(weights.get_tensor("bert.embeddings.word_embeddings.weight"))
+
+
+RECIPES = {recipe.__name__: recipe for recipe in (photosift, glove100, fashion, geo3, sentences, tokens)}

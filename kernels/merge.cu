@@ -28,7 +28,7 @@ merge_blocks(Table table, Pairs pairs, const float* queries, const float* given,
   const float *query = queries + (long long)number * table.dim, *bounds = pairs.bounds + number * pairs.stride;
   float* keys = all_keys + (long long)number * k;
   long long* ids = all_ids + (long long)number * k;
-  if (threadIdx.x < WARP) {
+  if (scanned && threadIdx.x < WARP) {
     const long long rows = rows_scanned(table, pairs, given, largest);
     if (threadIdx.x == 0) scanned[number] = rows;
   }

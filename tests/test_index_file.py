@@ -35,7 +35,7 @@ def answers(index):
 def test_an_index_moves_between_devices_with_its_calibration(device, path, monkeypatch):
     expected = answers(ivfkit.load(path))
     ivfkit.load(path, device=device).save(path)
-    monkeypatch.delattr(calibration, "measure")
+    monkeypatch.delattr(calibration, "fit_limits")
     for other in ("cpu", "cuda"):
         assert_same(answers(ivfkit.load(str(path), device=other)), expected)
 

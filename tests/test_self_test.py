@@ -48,6 +48,7 @@ MISTAKES = {
     "sums.cu": ("(weight > 0.0 ? weight : 1.0)", "(weight + 1.0)"),
     "encode.cu": ("(rounded) + 128", "(rounded)"),
     "all_keys.cu": ("* columns + column] = key", "* columns + column] = -key"),
+    "choose.cu": ("keys[cell] > last && score", "keys[cell] < last && score"),
     "tile.cuh": ("2 * (lane_g() ^ warp / 2)", "2 * lane_g()"),
     "tile_narrow.cu": ("terms.gain * UNITS", "terms.gain"),
     "best.cuh": ("gap == half ? 2 * half - 1 : gap", "gap"),

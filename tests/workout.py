@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 
 import ivfkit
+from ivfkit.backend.stopping import Rule
 from tests.emulator import module
 from tests.reference import METRICS, assert_exact_both_ways, assert_nearest, assert_same, cells_of, filled, normal
 
@@ -29,6 +30,22 @@ def _search(device, metric, dim):
     assert_same(index.search(queries, 5, nprobe=40), expected)
     with mock.patch("ivfkit.backend.cuda.search.is_worth_screening_cells", return_value=True):
         assert_same(index.search(queries, 5, nprobe=40), expected)
+    _search_by_rule(index, queries[:12])
+
+
+def _search_by_rule(index, queries):
+    """Also with so little room that some queries must be searched again."""
+
+    def found(on):
+        storage, spreads = on._state.storage, np.linspace(0.1, 1, on.nlist, dtype=np.float32)
+        with storage.backend.activate():
+            rule = Rule(storage.backend.asarray(spreads), 20, 27_000, 1 / 8, 0.15)
+            return storage.backend.search(storage.partition.probing, storage.all_rows.table, queries, rule, 5)[0]
+
+    expected = found(index.to("cpu"))
+    assert_same(found(index), expected)
+    with mock.patch("ivfkit.backend.cuda.scan.affordable_width", return_value=8):
+        assert_same(found(index), expected)
 
 
 def opens_few_blocks(metric, dim):

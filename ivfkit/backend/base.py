@@ -14,6 +14,7 @@ import numpy as np
 
 from ivfkit._core.arrays import Array
 from ivfkit.backend.packing import Centroids, TableBackend
+from ivfkit.backend.stopping import Rule
 from ivfkit.backend.table import RowSource, Table
 from ivfkit.backend.tally import FixedPoint
 
@@ -108,8 +109,10 @@ class Backend(TableBackend, Protocol):
         that leave the least total is picked.
         """
 
-    def search(self, centroids: Centroids, table: Table, queries: Array, nprobe: int, k: int) -> tuple[Found, int]:
-        """A whole search in one step: choose the best `nprobe` centroids, and `scan` their cells for k rows.
+    def search(
+        self, centroids: Centroids, table: Table, queries: Array, effort: int | Rule, k: int
+    ) -> tuple[Found, int]:
+        """A whole search in one step: `scan` for k rows that many nearest cells, or those that a rule chooses.
 
         `queries` are neither normalised nor checked. They may be on the host, and then so are the results.
         Also returns the fewest rows scanned for any query; or `REFUSED`, with void results, if a query

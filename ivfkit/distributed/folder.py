@@ -44,7 +44,7 @@ def write(state: IndexState, shards: Shards, path: str | os.PathLike[str]) -> No
                     number,
                     "save",
                     str(folder / name),
-                    state.calibration.log.seed,
+                    state.calibration.tuning.seed,
                     id_map.next_number,
                     own_names[number],
                 )

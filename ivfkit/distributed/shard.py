@@ -94,6 +94,9 @@ class IndexShard:
     def remove(self, edition: Edition, ids: Longs) -> None:
         self._change(edition, lambda storage: storage.without(ids))
 
+    def reclaim(self, edition: Edition) -> None:
+        self._change(edition, LocalStorage.reclaimed)
+
     def add(self, edition: Edition, block: np.ndarray, first_row: int, ids: np.ndarray | range) -> None:
         numbers = np.arange(ids.start, ids.stop) if isinstance(ids, range) else np.array(to_host(ids), np.int64)
         self._change(edition, lambda old: old.with_rows(rows_at(block, first_row, old.partition.dim), numbers, False))
@@ -114,7 +117,7 @@ class IndexShard:
 
     def finish(self, edition: Edition) -> tuple[np.ndarray, Floats]:
         """The last step of every change, which gives the edition's census."""
-        self._change(edition, LocalStorage.tidied)
+        self._change(edition, lambda storage: storage)
         return self.census(edition, None, None)
 
     def _rows(self, edition: Edition, name: str | None, allowed: Longs | None) -> RowSet:
@@ -160,6 +163,12 @@ class IndexShard:
 
     def fit(self, edition: Edition) -> Fit:
         return self.editions[edition.number].fit()
+
+    def square_sum(self, edition: Edition, ids: Longs) -> float:
+        return self.editions[edition.number].square_sum(ids)
+
+    def spread_sums(self, edition: Edition) -> Longs:
+        return self.editions[edition.number].spread_sums()
 
     def save(self, edition: Edition, path: str, seed: int, next_number: int, names: dict[int, str] | None) -> int:
         """Write an ordinary index file, and return its rows."""

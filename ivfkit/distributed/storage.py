@@ -12,7 +12,7 @@ from ivfkit._core.arrays import Array, Longs, to_host
 from ivfkit.backend.base import Backend
 from ivfkit.distributed.blocks import Block
 from ivfkit.distributed.shards import Shards
-from ivfkit.storage.base import Fit, NewRows, RowSet
+from ivfkit.storage.base import Fit, NewRows, RowSet, Storage
 from ivfkit.storage.partition import Partition
 
 
@@ -92,6 +92,20 @@ class ShardedStorage:
     def fit(self) -> Fit:
         sizes, distances, squares = zip(*self.shards.each("fit"), strict=True)
         return Fit(np.sum(sizes, axis=0), sum(distances), sum(squares))
+
+    def square_sum(self, ids: Longs) -> float:
+        return float(sum(self.shards.each("square_sum", self.shards.upload(ids))))
+
+    def spread_sums(self) -> Longs:
+        return np.sum(self.shards.each("spread_sums"), axis=0)
+
+    def recalling(self, earlier: Storage) -> Storage:
+        return earlier
+
+    def reclaimed(self) -> ShardedStorage:
+        shards = self.shards.next_edition()
+        shards.each("reclaim")
+        return ShardedStorage(self.partition, shards)
 
     def changed(self, removed: Longs | None, rows: NewRows | None, ids: Longs, progress: bool | None) -> ShardedStorage:
         shards = self.shards.next_edition()

@@ -141,8 +141,7 @@ class IVFIndex:
         with self._backend.activate():
             allowed = state.rows_in(selection)
             if isinstance(wanted, effort.Recall):
-                request = effort.Request(rows.count, k, selection, is_reused=selection is allow)
-                wanted = effort.cheapest_for(wanted, request, state.storage, state.calibration, allowed)
+                wanted = effort.cheapest_for(wanted, k, allowed, state.storage.all_rows, state.calibration)
             return SearchResult(*self._deliver(state, rows, *searcher.search(allowed, rows, k, wanted, progress)))
 
     def search_exact(
@@ -176,15 +175,12 @@ class IVFIndex:
     def tune(self, queries: ArrayLike | None = None, k: int = 10) -> RecallCurve:
         """Recall and rows scanned at each nprobe.
 
-        Given `queries`, later searches calibrate on them instead of on stored rows.
+        Given `queries`, later searches for a recall are set for queries like those, which is usually cheaper.
         """
         k = whole_number("k", k)
 
         def curve_of(state: IndexState) -> tuple[IndexState, RecallCurve]:
-            storage, calibration = state.storage, state.calibration
-            return state, calibration.curve(
-                storage, storage.all_rows, calibration.panels, min(k, max(storage.count, 1))
-            )
+            return state, state.calibration.curve(state.storage, k)
 
         if queries is None:
             with self._backend.activate():

@@ -14,9 +14,8 @@ from ivfkit.backend.base import Backend
 from ivfkit.index.state import Baseline, IndexState
 from ivfkit.inputs.rows import Rows
 from ivfkit.persistence.snapshot import Header, Snapshot, Tensors
-from ivfkit.search.calibration import Calibration, Measured, Panels
-from ivfkit.search.history import ChangeLog
-from ivfkit.search.panel import Panel
+from ivfkit.search.calibration import Calibration, Period, Tuning
+from ivfkit.search.limits import DEPTHS, MISSES, Limits
 from ivfkit.storage.base import Fit, Storage
 from ivfkit.storage.ids import IdMap, Names, check_new
 from ivfkit.storage.local import Contents, LocalStorage
@@ -56,28 +55,26 @@ def _on_host(backend: Backend, chunks: Iterator[Array]) -> Iterator[np.ndarray]:
 def describe(state: IndexState) -> tuple[Header, Tensors]:
     """Everything but the rows and their ids."""
     partition, calibration = state.storage.partition, state.calibration
-    current = {
-        kind: known for kind, known in dict(calibration.panels).items() if known.log.version == calibration.log.version
-    }
+    (seed, queries, tuned_at), period = calibration.tuning, calibration.period
+    # The rows that the period began with are not saved, so unless they are these, they must be measured now.
+    limits = period.limits if period.changes == calibration.changes else calibration.limits()
     header: Header = {
         "metric": partition.metric.name,
-        "seed": calibration.log.seed,
+        "seed": seed,
         "next_id": state.id_map.next_number,
-        "changes": calibration.log.version,
-        "tuned_at": calibration.tuned_at,
+        "changes": calibration.changes,
+        "tuned_at": tuned_at,
         "training_rows": state.baseline.training_rows,
         "baseline": [*state.baseline.fit[1:]],
-        "panels": [(*kind, known.rate) for kind, known in current.items()],
+        "removed": state.removed,
+        "period": (period.rows, period.changes, period.mean_square),
     }
-    tensors = {
-        "centroids": partition.host_centroids,
-        "baseline_sizes": state.baseline.fit.sizes,
-        "arrivals": calibration.log.arrivals,
-    }
-    if calibration.user_queries is not None:
-        tensors["user_queries"] = calibration.user_queries
-    for number, known in enumerate(current.values()):
-        tensors |= {f"panel{number}.{name}": values for name, values in known.panel._asdict().items()}
+    tensors = {"centroids": partition.host_centroids, "baseline_sizes": state.baseline.fit.sizes}
+    if queries is not None:
+        tensors["user_queries"] = queries
+    if limits is not None:
+        header["rule"] = [limits.softness, limits.lean]
+        tensors |= {"spreads": to_host(limits.spreads), "limits": limits.table}
     return header, tensors
 
 
@@ -137,32 +134,40 @@ def restore(snapshot: Snapshot, device: str) -> IndexState:
         return state_around(storage, names, header, tensors)
 
 
-def state_around(storage: Storage, names: dict[int, str] | None, header: Header, tensors: Tensors) -> IndexState:
-    """The inverse of `describe`."""
+def _limits(partition: Partition, header: Header, tensors: Tensors) -> Limits:
+    softness, lean = (real_number("rule", value) for value in header["rule"])
+    spreads = _tensor(tensors, "spreads", np.float32, partition.nlist)
+    table = _tensor(tensors, "limits", np.float64, 2, len(DEPTHS), len(MISSES))
+    if not (
+        0 < softness <= 1
+        and abs(lean) <= 1
+        and (spreads >= 0).all()
+        and ((abs(table) < 2**31) | (table == np.inf)).all()
+    ):
+        raise ValueError("the calibration is out of range")
+    return Limits(partition.backend.asarray(spreads), softness, lean, table)
+
+
+def _calibration(storage: Storage, header: Header, tensors: Tensors) -> Calibration:
     partition = storage.partition
-    seed, next_id, changes, tuned_at = (
-        whole_number(key, header[key], 0) for key in ("seed", "next_id", "changes", "tuned_at")
-    )
+    seed, changes, tuned_at = (whole_number(key, header[key], 0) for key in ("seed", "changes", "tuned_at"))
     queries = _tensor(tensors, "user_queries", np.float32, None, partition.dim) if "user_queries" in tensors else None
     if queries is not None:
         Rows(queries, "the tuning queries").largest_magnitude(partition.backend)
-    log = ChangeLog(seed, changes, _tensor(tensors, "arrivals", np.int64, None, 2))
-    panels: Panels = {}
-    for number, (depth, from_user, rate) in enumerate(header["panels"]):
-        ids = _tensor(tensors, f"panel{number}.ids", np.int64, len(tensors["user_queries"]) if from_user else None)
-        panel = Panel(
-            ids,
-            _tensor(tensors, f"panel{number}.neighbours", np.int64, len(ids), whole_number("depth", depth)),
-            _tensor(tensors, f"panel{number}.ranks", np.int32, len(ids), depth),
-            _tensor(tensors, f"panel{number}.reach", np.float32, len(ids)),
-        )
-        if panel.ranks.max(initial=0) >= partition.nlist:
-            raise ValueError("the calibration does not match the centroids")
-        if from_user or (storage.cells_of(ids) >= 0).all():  # A sharded index's common file has no rows.
-            panels[depth, bool(from_user)] = Measured(panel, log, real_number("rate", rate), {})
+    calibration = Calibration.starting(storage, Tuning(seed, queries, tuned_at), changes)
+    rows, started, mean_square = header.get("period", (storage.count, changes, 0))
+    if started == changes and "rule" not in header:
+        return calibration
+    start = (whole_number("period", rows, 0), whole_number("period", started, 0), real_number("period", mean_square))
+    limits = _limits(partition, header, tensors) if "rule" in header else None
+    return calibration._replace(period=Period(*start, limits), first_rows=None)
+
+
+def state_around(storage: Storage, names: dict[int, str] | None, header: Header, tensors: Tensors) -> IndexState:
+    """The inverse of `describe`."""
     sums = (real_number("baseline", value) for value in header["baseline"])
-    baseline = Fit(_tensor(tensors, "baseline_sizes", np.int64, partition.nlist), *sums)
+    baseline = Fit(_tensor(tensors, "baseline_sizes", np.int64, storage.partition.nlist), *sums)
     trained = None if header["training_rows"] is None else whole_number("training_rows", header["training_rows"])
-    calibration = Calibration.untuned(log)._replace(user_queries=queries, tuned_at=tuned_at, panels=panels)
-    id_map = IdMap(next_id, None if names is None else Names.of(names))
-    return IndexState(storage, id_map, calibration, Baseline(baseline, trained))
+    id_map = IdMap(whole_number("next_id", header["next_id"], 0), None if names is None else Names.of(names))
+    removed = whole_number("removed", header.get("removed", 0), 0)
+    return IndexState(storage, id_map, _calibration(storage, header, tensors), Baseline(baseline, trained), removed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, replace
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -10,8 +11,7 @@ import numpy as np
 from ivfkit._core.arrays import Longs
 from ivfkit._core.cached import cached
 from ivfkit.inputs.rows import Rows
-from ivfkit.search.calibration import Calibration
-from ivfkit.search.history import ChangeLog
+from ivfkit.search.calibration import Calibration, Tuning
 from ivfkit.search.selection import Selection
 from ivfkit.storage.base import Fit, NewRows, RowSet, Storage
 from ivfkit.storage.ids import IdMap, check_new, distinct
@@ -19,6 +19,8 @@ from ivfkit.storage.partition import Partition
 from ivfkit.training import cells
 
 _BASELINE_ROWS = 200
+# Of the rows present. This keeps an index of 128 dimensions within 1.5 times its float32 rows.
+_MOST_REMOVED_SHARE, _ALWAYS_TOLERATED_ROWS = 32, 512
 _NO_IDS = np.zeros(0, np.int64)
 
 
@@ -31,14 +33,18 @@ class Baseline:
         self.is_final = training_rows is not None or fit.sizes.sum() >= _BASELINE_ROWS
 
 
+@dataclass(eq=False)
 class IndexState:
-    def __init__(self, storage: Storage, id_map: IdMap, calibration: Calibration, baseline: Baseline) -> None:
-        self.storage, self.id_map, self.calibration, self.baseline = storage, id_map, calibration, baseline
+    storage: Storage
+    id_map: IdMap
+    calibration: Calibration
+    baseline: Baseline
+    removed: int = 0  # Rows since their room was last reclaimed.
 
     @classmethod
     def around(cls, storage: Storage, id_map: IdMap, seed: int, training_rows: int | None = None) -> IndexState:
         """With no history."""
-        return cls(storage, id_map, Calibration.untuned(ChangeLog.new(seed)), Baseline(storage.fit(), training_rows))
+        return cls(storage, id_map, Calibration.starting(storage, Tuning(seed)), Baseline(storage.fit(), training_rows))
 
     @cached
     def _selected(self) -> WeakKeyDictionary[Selection, RowSet]:
@@ -75,27 +81,31 @@ class IndexState:
     ) -> IndexState:
         if not rows.count:
             return self
-        storage, baseline = self.storage.changed(replaced, rows, numbers, progress), self.baseline
-        if not baseline.is_final:
-            baseline = Baseline(storage.fit(), None)
-        id_map = self.id_map.admitting(ids, numbers).pruned(storage)
-        return IndexState(storage, id_map, self.calibration.after(numbers, self.storage.count, True), baseline)
+        storage = self.storage.changed(replaced, rows, numbers, progress)
+        removed = self.storage.count + rows.count - storage.count
+        return self._followed_by(storage, self.id_map.admitting(ids, numbers), numbers, removed)
 
     def without(self, ids: np.ndarray) -> IndexState:
-        numbers = distinct(self.id_map.numbers_of(ids))
-        numbers = numbers[self.storage.cells_of(numbers) >= 0]
-        if not len(numbers):
-            return self
-        storage = self.storage.changed(numbers, None, _NO_IDS, False)
-        calibration = self.calibration.after(numbers, self.storage.count, False)
-        return IndexState(storage, self.id_map.pruned(storage), calibration, self.baseline)
+        storage = self.storage.changed(distinct(self.id_map.numbers_of(ids)), None, _NO_IDS, False)
+        removed = self.storage.count - storage.count
+        return self._followed_by(storage, self.id_map, _NO_IDS, removed) if removed else self
+
+    def _followed_by(self, storage: Storage, id_map: IdMap, stored: Longs, removed: int) -> IndexState:
+        """Reclaiming room starts a period of calibration, whose rows would otherwise be kept."""
+        calibration, removed = self.calibration.after(storage, len(stored) or removed, stored), self.removed + removed
+        if removed > max(storage.count // _MOST_REMOVED_SHARE, _ALWAYS_TOLERATED_ROWS):
+            storage, removed = storage.reclaimed(), 0
+            calibration = calibration.restarted(storage)
+        baseline = self.baseline if self.baseline.is_final else Baseline(storage.fit(), None)
+        return IndexState(storage, id_map.pruned(storage), calibration, baseline, removed)
 
     def trained_on(self, rows: int) -> IndexState:
-        return IndexState(self.storage, self.id_map, self.calibration, Baseline(self.baseline.fit, rows))
+        return replace(
+            self, calibration=self.calibration.restarted(self.storage), baseline=Baseline(self.baseline.fit, rows)
+        )
 
     def tuned(self, queries: Rows) -> IndexState:
-        calibration = self.calibration.tuned(self.storage.partition, queries)
-        return IndexState(self.storage, self.id_map, calibration, self.baseline)
+        return replace(self, calibration=self.calibration.tuned(self.storage, queries))
 
     def retrained(self, nlist: int | None, seed: int, progress: bool | None) -> IndexState:
         old, count = self.storage.partition, self.storage.count
@@ -105,4 +115,6 @@ class IndexState:
         # Another draw than calibration's, whose rows should not all be training rows.
         centroids = self.storage.on_sample(train, training_rows / count, seed + 2**63)
         storage = self.storage.refiled(Partition(old.backend, centroids, old.metric), progress)
-        return IndexState(storage, self.id_map, self.calibration.afresh(), Baseline(storage.fit(), training_rows))
+        return IndexState(
+            storage, self.id_map, self.calibration.restarted(storage), Baseline(storage.fit(), training_rows)
+        )

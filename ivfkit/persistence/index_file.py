@@ -23,7 +23,7 @@ from ivfkit.persistence.snapshot import Snapshot
 FORMAT_VERSION = 2
 _LONGEST_HEADER = 1 << 20
 _CHUNK_BYTES = 1 << 20  # Small enough to stay in cache from the read to the checksum to the copy.
-_DTYPES = {"I64": "<i8", "F32": "<f4", "I32": "<i4", "U8": "|u1"}
+_DTYPES = {"I64": "<i8", "F64": "<f8", "F32": "<f4", "I32": "<i4", "U8": "|u1"}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _ROW_CODES = dict(zip(RowType, ("F32", "F16", "BF16", "I8", "U8"), strict=True))
 _ROW_TYPES = {code: row_type for row_type, code in _ROW_CODES.items()}

@@ -4,7 +4,7 @@ docs/format.md lists the fields.
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple, TypeAlias, TypedDict
+from typing import NamedTuple, NotRequired, TypeAlias, TypedDict
 
 import numpy as np
 
@@ -24,7 +24,9 @@ class Header(TypedDict):
     tuned_at: int
     training_rows: int | None
     baseline: list[float]
-    panels: list[tuple[int, bool, float]]
+    removed: NotRequired[int]
+    period: NotRequired[tuple[int, int, float]]
+    rule: NotRequired[list[float]]
 
 
 class Snapshot(NamedTuple):

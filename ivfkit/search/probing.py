@@ -1,4 +1,4 @@
-"""Approximate search: the k best rows of the first max(nprobe, p) cells, where p cells hold k rows."""
+"""Approximate search: the k best rows of the cells that a rule chooses, or of a given number of nearest cells."""
 
 from collections.abc import Iterator
 
@@ -6,9 +6,11 @@ import numpy as np
 
 from ivfkit._core.arrays import Array
 from ivfkit._core.spans import batches
-from ivfkit.backend.base import Found
+from ivfkit.backend.base import REFUSED, Found
 from ivfkit.backend.packing import no_results
+from ivfkit.backend.stopping import Rule
 from ivfkit.inputs.rows import Rows
+from ivfkit.search.rounds import search_in_rounds
 from ivfkit.storage.base import RowSet
 
 PROBE_BYTES = 32  # Scratch for each (query, cell) pair while cells are chosen.
@@ -21,8 +23,18 @@ def search_all(allowed: RowSet, queries: Array, k: int, limit: float = np.inf) -
     return Found(keys, ids, allowed.scan(queries, None, keys, ids))
 
 
-def search_probes(allowed: RowSet, rows: Rows, part: slice, k: int, nprobe: int) -> Found:
+def search_by_rule(allowed: RowSet, rows: Rows, part: slice, k: int, rule: Rule) -> Found:
     """Takes the caller's own queries, so that the usual search is one step of the backend."""
+    backend, partition = allowed.backend, allowed.partition
+    if allowed.table is not None:
+        found, fewest = backend.search(partition.probing, allowed.table, rows.as_float32(backend, part), rule, k)
+        if fewest != REFUSED:
+            return found
+    return search_in_rounds(allowed, partition.prepare(rows.read(backend, part)), k, rule)  # Names a refused query.
+
+
+def search_probes(allowed: RowSet, rows: Rows, part: slice, k: int, nprobe: int) -> Found:
+    """The same for the first max(nprobe, p) cells, where p cells hold k rows."""
     backend, partition, found = allowed.backend, allowed.partition, None
     if nprobe < partition.nlist and allowed.table is not None:
         found, fewest = backend.search(partition.probing, allowed.table, rows.as_float32(backend, part), nprobe, k)

@@ -7,22 +7,27 @@ from ivfkit._core.progress import Progress
 from ivfkit._core.spans import batches
 from ivfkit.backend.base import Found
 from ivfkit.backend.packing import no_results
+from ivfkit.backend.stopping import Rule
 from ivfkit.inputs.rows import Rows
 from ivfkit.search import exact, probing, radius
 from ivfkit.search.batches import in_batches, queries_a_batch
-from ivfkit.search.effort import Effort, Exact, Probes
+from ivfkit.search.effort import Effort, Exact
 from ivfkit.storage.base import RowSet
 
 
 def search(allowed: RowSet, queries: Rows, k: int, effort: Effort, progress: bool | None) -> Found:
     backend, partition = allowed.backend, allowed.partition
-    depth = min(k, max(allowed.count, 1))
-    nprobe = min(effort.nprobe, partition.nlist) if isinstance(effort, Probes) else None
-    pair_bytes = exact.PAIR_BYTES * partition.nlist if nprobe is None else probing.PROBE_BYTES * nprobe
+    depth, effort = min(k, max(allowed.count, 1)), min(effort, partition.nlist) if isinstance(effort, int) else effort
+    if isinstance(effort, Rule) and allowed.table is not None:
+        pair_bytes = 0  # The backend splits the batch as it needs.
+    else:
+        pair_bytes = probing.PROBE_BYTES * effort if isinstance(effort, int) else exact.PAIR_BYTES * partition.nlist
 
     def answer(part: slice) -> Found:
-        if nprobe is not None:
-            return probing.search_probes(allowed, queries, part, depth, nprobe)
+        if isinstance(effort, Rule):
+            return probing.search_by_rule(allowed, queries, part, depth, effort)
+        if isinstance(effort, int):
+            return probing.search_probes(allowed, queries, part, depth, effort)
         batch = partition.prepare(queries.read(backend, part))
         return (exact.search_exact if effort is Exact.BY_BOUNDS else probing.search_all)(allowed, batch, depth)
 

@@ -92,10 +92,22 @@ class Storage(Protocol):
 
     def fit(self) -> Fit: ...
 
+    def square_sum(self, ids: Longs) -> float:
+        """Of the residuals of those that are present."""
+
+    def spread_sums(self) -> Longs:
+        """By cell, the sum of the float32 bit patterns of the squared residuals, each without its last byte."""
+
+    def recalling(self, earlier: Storage) -> Storage:
+        """The rows of an earlier value, over this one's memory where that holds them."""
+
+    def reclaimed(self) -> Storage:
+        """The same rows, with the room of removed ones freed, if there is the memory to do it."""
+
     def changed(self, removed: Longs | None, rows: NewRows | None, ids: Longs, progress: bool | None) -> Storage:
         """Without any rows of the distinct ids `removed`, and then with `rows` under distinct absent `ids`.
 
-        Like `refiled`, this may be called only on an index's latest storage, and by one thread at a time.
+        Like `reclaimed` and `refiled`, this is only for an index's latest storage, and one thread at a time.
         """
 
     def refiled(self, partition: Partition, progress: bool | None) -> Storage:

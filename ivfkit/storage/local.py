@@ -25,16 +25,14 @@ from ivfkit.backend.base import Backend
 from ivfkit.backend.table import BLOCK_ROWS, NEVER, CellSpans, Table
 from ivfkit.inputs.precision import check_rounding
 from ivfkit.inputs.rows import Rows
-from ivfkit.storage.base import MAX_ROWS, Fit, NewRows, RowSet
+from ivfkit.storage.base import MAX_ROWS, Fit, NewRows, RowSet, Storage
 from ivfkit.storage.cells import CellLayout
 from ivfkit.storage.ledger import CELL, PLACE, REMOVED_AT, SLOT, SQUARE, Ledger, list_by_cell, note_squares
 from ivfkit.storage.partition import Partition
 from ivfkit.storage.row_sets import AllRows, FilteredRows, StoredRows
 from ivfkit.storage.row_store import RowStore
 
-# Against the rows present. Together they keep an index of 128 dimensions within 1.5 times its float32 rows.
-_MOST_REMOVED_SHARE, _MOST_UNUSED_SHARE = 32, 16
-_ALWAYS_TOLERATED_ROWS = 128
+_MOST_UNUSED_SHARE, _ALWAYS_TOLERATED_ROWS = 16, 1024
 _FEWEST_ROWS_A_STEP = 1 << 16
 
 
@@ -146,6 +144,13 @@ class LocalStorage:
         squares = self._present(SQUARE).view(np.float32).astype(np.float64)
         return Fit(self.all_rows.eligible, float(np.sqrt(squares).sum()), float(squares.sum()))
 
+    def square_sum(self, ids: Longs) -> float:
+        numbers = self._numbers_of(ids)
+        return float(self._filing.ledger.entries[numbers[numbers >= 0], SQUARE].view(np.float32).sum(dtype=np.float64))
+
+    def spread_sums(self) -> Longs:
+        return np.bincount(self._present(CELL), self._present(SQUARE) >> 8, self.partition.nlist).astype(np.int64)
+
     def contents(self) -> Contents:
         slots = self._present(SLOT)
         return Contents(
@@ -158,10 +163,20 @@ class LocalStorage:
 
     def changed(self, removed: Longs | None, rows: NewRows | None, ids: Longs, progress: bool | None) -> LocalStorage:
         assert rows is None or isinstance(rows, Rows)
-        if removed is None:
-            return self if rows is None else self.with_rows(rows, ids, progress)
-        storage = self.without(removed)
-        return (storage if rows is None else storage.with_rows(rows, ids, progress)).tidied()
+        storage = self if removed is None else self.without(removed)
+        return storage if rows is None else storage.with_rows(rows, ids, progress)
+
+    def recalling(self, earlier: Storage) -> Storage:
+        """Within a generation, rows keep their numbers and places, so an earlier value is a prefix of a later one."""
+        assert isinstance(earlier, LocalStorage)
+        now, then = self._filing, earlier._filing
+        if now.generation is not then.generation or now.writing is then.writing:
+            return earlier
+        layout = then.layout if now.layout.blocks is then.layout.blocks else now.layout
+        filing = then._replace(
+            ledger=then.ledger._replace(entries=now.ledger.entries), layout=layout, writing=now.writing
+        )
+        return LocalStorage(self.partition, self.store, filing, earlier.count)
 
     def without(self, ids: Longs) -> LocalStorage:
         """Of distinct ids, some of which may be absent."""
@@ -235,12 +250,11 @@ class LocalStorage:
         filing = Filing(generation, ledger, layout, sizes, removed, radii, writing)
         return LocalStorage(self.partition, store, filing, self.count + len(cells))
 
-    def tidied(self) -> LocalStorage:
-        """With the room of removed rows reclaimed, if there are many and there is the memory to do it."""
-        if self.store.capacity - self.count > max(self.count // _MOST_UNUSED_SHARE, 4 * _ALWAYS_TOLERATED_ROWS):
+    def reclaimed(self) -> LocalStorage:
+        if self.store.capacity - self.count > max(self.count // _MOST_UNUSED_SHARE, _ALWAYS_TOLERATED_ROWS):
             with contextlib.suppress(MemoryError):
                 return self._copied(self.store.source.row_type)
-        if self._filing.ledger.used - self.count > max(self.count // _MOST_REMOVED_SHARE, _ALWAYS_TOLERATED_ROWS):
+        if self._filing.ledger.used > self.count:
             with contextlib.suppress(MemoryError):
                 return self._filed_afresh(self.partition, self._present(CELL))
         return self

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import AbstractContextManager, nullcontext
+from types import ModuleType
 
 import numpy as np
 
@@ -10,15 +11,17 @@ from ivfkit._core.metrics import COSINE, IP
 from ivfkit._core.spans import batch_length
 from ivfkit.backend.base import Assignment, ChunkedRows, Found, SeedPool
 from ivfkit.backend.codecs import FLOAT_CENTROIDS_UP_TO
-from ivfkit.backend.cpu import dense, job, reassign, scan, search, seeding, threads
+from ivfkit.backend.cpu import dense, job, reassign, rounds, scan, search, seeding, threads
 from ivfkit.backend.cpu import rows as row_passes
 from ivfkit.backend.cpu import sums as summing
 from ivfkit.backend.means import means
 from ivfkit.backend.packing import Centroids, no_results
+from ivfkit.backend.stopping import Rule
 from ivfkit.backend.table import RowSource, Table
 from ivfkit.backend.tally import MOVED_AT, SUMS_AT, FixedPoint, Report
 
 _BATCH_QUERIES = 16384  # Beyond this, queries and their shortlists fall out of cache.
+_USUAL_SHARE_PROBED = 16
 _FEW_VALUES = 1 << 20
 _NO_CONTEXT = nullcontext()
 _NO_PROBES = np.empty((0, 0), np.int64)
@@ -203,26 +206,38 @@ class CpuBackend:
             work = np.empty(scan.work_bytes(dim, cells, len(scanned[part]), k, width), np.uint8)
             scan.scan(table.descriptor_address, queries[part], probes[part], keys[part], ids[part], scanned[part], work)
 
-        threads.split(task, count, _scan_cost(table, width, k), self._most_queries(job.query_bytes(k) + 8 * width))
+        threads.split(task, count, _scan_cost(table, width, k), self._most_queries(job.query_bytes(k) + 16 * width))
         return scanned
 
-    def search(self, centroids: Centroids, table: Table, queries: Array, nprobe: int, k: int) -> tuple[Found, int]:
+    def search(
+        self, centroids: Centroids, table: Table, queries: Array, effort: int | Rule, k: int
+    ) -> tuple[Found, int]:
         if type(queries) is not np.ndarray:
             queries = to_host(queries)
         (count, dim), cells = queries.shape, table.cells
         keys, ids, scanned = np.empty((count, k), np.float32), np.empty((count, k), np.int64), np.empty(count, np.int64)
-        given = (centroids.table.descriptor_address, table.descriptor_address)
+        compiled: ModuleType
+        given: tuple[int, ...]
+        if isinstance(effort, Rule):
+            compiled, given, width = rounds, (table.descriptor_address, effort.record_address), 0
+        else:
+            compiled, given, width = (
+                search,
+                (centroids.table.descriptor_address, table.descriptor_address, effort),
+                effort,
+            )
         if count == 1:
-            work = np.empty(search.work_bytes(dim, cells, 1, nprobe, k), np.uint8)
-            return Found(keys, ids, scanned), search.search(*given, queries, nprobe, keys, ids, scanned, work)
+            work = np.empty(compiled.work_bytes(dim, cells, 1, width, k), np.uint8)
+            return Found(keys, ids, scanned), compiled.search(*given, queries, keys, ids, scanned, work)
         fewest = []
 
         def task(part: slice) -> None:
-            work = np.empty(search.work_bytes(dim, cells, len(scanned[part]), nprobe, k), np.uint8)
-            fewest.append(search.search(*given, queries[part], nprobe, keys[part], ids[part], scanned[part], work))
+            work = np.empty(compiled.work_bytes(dim, cells, len(scanned[part]), width, k), np.uint8)
+            fewest.append(compiled.search(*given, queries[part], keys[part], ids[part], scanned[part], work))
 
-        most = self._most_queries(job.query_bytes(k) + 8 * nprobe + search.own_bytes(dim, nprobe))
-        threads.split(task, count, _scan_cost(centroids.table, 1, nprobe) + _scan_cost(table, nprobe, k), most)
+        query_bytes = compiled.work_bytes(dim, cells, 101, width, k) - compiled.work_bytes(dim, cells, 100, width, k)
+        cost = _scan_cost(centroids.table, 1, width) + _scan_cost(table, width or cells // _USUAL_SHARE_PROBED, k)
+        threads.split(task, count, cost, self._most_queries(query_bytes))
         return Found(keys, ids, scanned), min(fewest)
 
     def _most_queries(self, query_bytes: int) -> int:

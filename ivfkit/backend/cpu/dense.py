@@ -1,6 +1,6 @@
 """The distance function for every pair at once, with no screen.
 
-Sixteen vectors of one side are transposed into lanes, and the other side is broadcast two
+Sixteen vectors of one side are transposed into lanes, and the other side is broadcast a few
 vectors at a time. Sums run in the order of distance.py, so the bits are the same.
 """
 
@@ -11,10 +11,16 @@ from numba import types
 
 from ivfkit._core.arrays import Array, Floats, Ints
 from ivfkit._core.jit import entry, inner, reads, writes
-from ivfkit.backend.cpu.simd import F32, I32, Code, Emitted, Load, Value, Vector, address_of, emitted
+from ivfkit._core.metrics import COSINE, IP
+from ivfkit.backend.cpu.coding import FORM
+from ivfkit.backend.cpu.distance import AT_ONCE, is_zero_direction, measure_rows
+from ivfkit.backend.cpu.records import TableRecord
+from ivfkit.backend.cpu.simd import F32, I32, Code, Emitted, Load, Value, Vector, address_of, emitted, floats, longs
 
 LANES = 16
 _KEYS, _EIGHT = Vector(F32, LANES), Vector(F32, 8)
+_TOGETHER = 4 if FORM.lanes == LANES else 2  # As many as the registers hold sums for.
+_PADDED_QUERIES, _WORTH_TRANSPOSING = 64, 4
 _PASS_BYTES = 128 << 10  # Of broadcast vectors, which should stay in cache.
 _address, _count = types.int64, types.int64
 
@@ -58,7 +64,7 @@ def _each_key(
     code: Code, lanes: Value, others: Value, count: Value, width: Value | int, subtract: bool,
     visit: Callable[[Value, Value], None],
 ) -> None:  # fmt: skip
-    """Call `visit(number, keys)` for each broadcast vector; an odd last one is visited twice."""
+    """Call `visit(number, keys)` for each broadcast vector; the last may be visited more than once."""
 
     def term(vector: Value, component: Value | int, total: Value | None) -> Value:
         left = (lanes + component * (4 * LANES)).load(_KEYS)
@@ -66,8 +72,8 @@ def _each_key(
         left, right = (left - right,) * 2 if subtract else (left, right)
         return left * right if total is None else left.fma(right, total)
 
-    with code.loop(0, count, 2) as first:
-        numbers = [first, (first + 1).min(count - 1)]
+    with code.loop(0, count, _TOGETHER) as first:
+        numbers = [(first + i).min(count - 1) for i in range(_TOGETHER)]
         vectors = [others + number * width * 4 for number in numbers]
 
         def tree(partial: int, stride: int) -> list[Value]:
@@ -81,12 +87,12 @@ def _each_key(
             sums = {
                 (v, p): code.variable(term(vectors[v], p, None), _KEYS)
                 for p in (partial, partial + 4)
-                for v in range(2)
+                for v in range(_TOGETHER)
             }
             with code.loop(8, width, 8) as base:
                 for (v, p), total in sums.items():
                     total.value = term(vectors[v], base + p, total.value)
-            return [sums[v, partial].value + sums[v, partial + 4].value for v in range(2)]
+            return [sums[v, partial].value + sums[v, partial + 4].value for v in range(_TOGETHER)]
 
         for number, keys in zip(numbers, tree(0, 1), strict=True):
             visit(number, keys if subtract else code.value(0, _KEYS) - keys)
@@ -185,3 +191,50 @@ def all_keys(centroids: Floats, queries: Floats, subtract: bool, keys: Floats, w
                 _squares_of_4(*given) if subtract else _products_of_4(*given)
             else:
                 _squares_of_2(*given) if subtract else _products_of_2(*given)
+
+
+@inner
+def work_bytes(dim: int) -> int:
+    return 4 * (dim + 9) * (LANES + _PADDED_QUERIES)
+
+
+@inner
+def _keys_by_tile(table: TableRecord, queries: int, count: int, keys: int, work: int) -> None:
+    dim, cells, lanes = np.int64(table.dim), np.int64(table.cells), (work + 63) & -64
+    width, others = (dim + 7) & -8, lanes + 4 * (dim + 8) * LANES
+    for q in range(count):
+        source, target = floats(queries + 4 * q * dim), floats(others + 4 * q * width)
+        for i in range(width - 8, width):
+            target[i] = 0
+        for i in range(dim):
+            target[i] = source[i]
+    for first in range(0, cells, LANES):
+        used = min(LANES, cells - first)
+        _transpose(table.origins + 4 * first * dim, used, dim, lanes)
+        given = (lanes, others, count, width, used, keys + 4 * first, 4 * cells)
+        _products_of_any(*given) if table.key == IP else _squares_of_any(*given)
+
+
+@inner
+def _keys_by_rows(table: TableRecord, queries: int, count: int, keys: int, work: int) -> None:
+    found = work + 8 * AT_ONCE
+    for first in range(0, table.cells, AT_ONCE):
+        for i in range(AT_ONCE):
+            longs(work)[i] = table.origins + 4 * min(first + i, table.cells - 1) * table.dim
+        for q in range(count):
+            measure_rows(table.key, queries + 4 * q * table.dim, work, table.dim, found)
+            for i in range(min(AT_ONCE, table.cells - first)):
+                floats(keys)[q * table.cells + first + i] = floats(found)[i]
+
+
+@inner
+def centroid_keys(table: TableRecord, queries: int, count: int, keys: int, work: int) -> None:
+    """Every query's key against every origin of a table."""
+    for first in range(0, count, _PADDED_QUERIES):
+        some = min(_PADDED_QUERIES, count - first)
+        given = (table, queries + 4 * first * table.dim, some, keys + 4 * first * table.cells, work)
+        _keys_by_rows(*given) if some < _WORTH_TRANSPOSING else _keys_by_tile(*given)
+    for q in range(count if table.key == COSINE else 0):
+        row, is_zero = floats(keys + 4 * q * table.cells), is_zero_direction(table, queries + 4 * q * table.dim)
+        for cell in range(table.cells):
+            row[cell] = np.float32(2) if is_zero else min(row[cell], np.float32(4))

@@ -74,6 +74,13 @@ def _measurer(paired: bool) -> Callable[[TableRecord, int, int, int], None]:
 
 
 measure_eight, measure_pairs = _measurer(paired=False), _measurer(paired=True)
+_squared, _negated_product = _eight_keys(True, False, False), _eight_keys(False, False, False)
+
+
+@inner
+def measure_rows(key: int, query: int, addresses: int, dim: int, keys: int) -> None:
+    """The sums alone, for eight rows that need no dividing."""
+    _negated_product(query, addresses, dim, keys) if key == IP else _squared(query, addresses, dim, keys)
 
 
 @inner

@@ -6,6 +6,7 @@ import numpy as np
 from numba import from_dtype
 
 from ivfkit.backend.cpu.simd import record_at
+from ivfkit.backend.stopping import RULE
 from ivfkit.backend.table import DESCRIPTOR
 
 
@@ -35,6 +36,16 @@ class TableRecord(Protocol):
     length_floor: float
 
 
+class RuleRecord(Protocol):
+    """`RULE` in stopping.py."""
+
+    spreads: int
+    first_rows: int
+    limit: int
+    softness: float
+    lean: float
+
+
 class Job(Protocol):
     """What the steps of one compiled call share: its arguments, and its scratch memory."""
 
@@ -60,4 +71,4 @@ class Job(Protocol):
 
 
 JOB = np.dtype([(name, np.int64) for name in Job.__annotations__])
-table_at, job_at = record_at(from_dtype(DESCRIPTOR)), record_at(from_dtype(JOB))
+table_at, job_at, rule_at = (record_at(from_dtype(record)) for record in (DESCRIPTOR, JOB, RULE))

@@ -16,7 +16,7 @@ from ivfkit.backend.cpu.screen import LOWER_STRIDE, SPAN_ROWS, TILE_QUERIES, bou
 from ivfkit.backend.cpu.simd import address_of, floats, ints, longs, prefetch_bytes
 from ivfkit.backend.table import BLOCK_ROWS
 
-_GROUP = 64  # Queries that are coded together and then share each span while it is in cache.
+GROUP = 64  # Queries that are coded together and then share each span while it is in cache.
 _SPAN_BYTES = 256 << 10
 _PAIRS_A_CELL_WORTH_TWO_PHASES = 6
 
@@ -24,8 +24,8 @@ _PAIRS_A_CELL_WORTH_TWO_PHASES = 6
 @lru_cache(64)
 def work_bytes(dim: int, cells: int, count: int, k: int, width: int) -> int:
     """Scratch for `scan_queries`."""
-    held = count if width else min(count, _GROUP)
-    return job_bytes(dim, k, min(count, _GROUP), held) + 8 * (cells + 1) + 8 * held * max(width, 1)
+    held = count if width else min(count, GROUP)
+    return job_bytes(dim, k, min(count, GROUP), held) + 8 * (cells + 1) + 16 * held * max(width, 1)
 
 
 @inner
@@ -69,34 +69,49 @@ def _scan_cell(table: TableRecord, job: Job, cell: int, pairs: int, count: int, 
 
 
 @inner
-def _list_pairs(
-    table: TableRecord, probes: int, count: int, width: int, first: int, last: int, pairs: int, counts: int
-) -> int:
-    """Write cell << 32 | query for some columns of `probes`, by cell if there are many."""
-    grouped = count > 1 and 8 * count * (last - first) > table.cells
-    next_free, total = longs(counts), 0
-    if grouped:
-        for cell in range(table.cells):
-            next_free[cell] = 0
-        for q in range(count):
-            for column in range(first, last):
-                cell = longs(probes)[q * width + column]
-                if cell < 0:
-                    break
-                next_free[cell] += 1
-        for cell in range(table.cells):
-            next_free[cell], total = total, total + next_free[cell]
+def _grouped_by_cell(table: TableRecord, listed: int, total: int, spare: int) -> int:
+    """A counting sort. `spare` has room for the pairs, and a count for each cell."""
+    next_free, pairs, placed = longs(spare), spare + 8 * table.cells, 0
+    for cell in range(table.cells):
+        next_free[cell] = 0
+    for i in range(total):
+        next_free[longs(listed)[i] >> 32] += 1
+    for cell in range(table.cells):
+        next_free[cell], placed = placed, placed + next_free[cell]
+    for i in range(total):
+        pair = longs(listed)[i]
+        longs(pairs)[next_free[pair >> 32]] = pair
+        next_free[pair >> 32] += 1
+    return pairs
+
+
+@inner
+def scan_listed(table: TableRecord, job: Job, listed: int, total: int, queries: int, scanned: int, spare: int) -> None:
+    """Screen `total` pairs, each cell << 32 | query, and count their rows in `scanned`."""
+    is_worth_grouping = queries > 1 and 1 < table.cells < 8 * total
+    pairs, done = _grouped_by_cell(table, listed, total, spare) if is_worth_grouping else listed, 0
+    while done < total:
+        cell, run = longs(pairs)[done] >> 32, 0
+        eligible = ints(table.eligible)[cell]
+        while run < GROUP and done + run < total and longs(pairs)[done + run] >> 32 == cell:
+            longs(scanned)[ints(pairs)[2 * (done + run)]] += eligible
+            run += 1
+        if eligible:
+            _scan_cell(table, job, cell, pairs + 8 * done, run, total - done - run)
+        done += run
+
+
+@inner
+def _list_pairs(probes: int, count: int, width: int, first: int, last: int, listed: int) -> int:
+    """List some columns of `probes`, and return how many pairs they hold."""
+    total = 0
     for q in range(count):
         for column in range(first, last):
             cell = longs(probes)[q * width + column]
             if cell < 0:
                 break
-            if grouped:
-                longs(pairs)[next_free[cell]] = cell << 32 | q
-                next_free[cell] += 1
-            else:
-                longs(pairs)[total] = cell << 32 | q
-                total += 1
+            longs(listed)[total] = cell << 32 | q
+            total += 1
     return total
 
 
@@ -106,32 +121,23 @@ def scan_queries(
     scanned: int, work: int,
 ) -> None:  # fmt: skip
     """`Backend.scan` on addresses, where a width of 0 means cell 0."""
-    step = total_queries if width else min(total_queries, _GROUP)
-    job = open_job(table, k, min(step, _GROUP), step, work)
-    counts, pairs = job.rest, job.rest + 8 * (table.cells + 1)
+    step = total_queries if width else min(total_queries, GROUP)
+    job = open_job(table, k, min(step, GROUP), step, work)
+    listed, spare = job.rest, job.rest + 8 * step * max(width, 1)
 
     for first in range(0, total_queries, step):
-        count, rows_seen = min(step, total_queries - first), longs(scanned + 8 * first)
+        count, rows_seen = min(step, total_queries - first), scanned + 8 * first
         job.queries, job.keys, job.ids = queries + 4 * first * table.dim, keys + 4 * first * k, ids + 8 * first * k
         for q in range(count):
             open_query(job, q)
-            longs(pairs)[q], rows_seen[q] = q, 0
+            longs(listed)[q], longs(rows_seen)[q] = q, 0
         # Nearest cells go first, so that the rest meet a tight threshold, unless a small batch
         # would lose more by reading those cells from memory twice.
         split = 1 if count * width > _PAIRS_A_CELL_WORTH_TWO_PHASES * table.cells else width
         for phase in range(2 if width > split else 1):
             low, high = (split, width) if phase else (0, split)
-            total = _list_pairs(table, probes, count, width, low, high, pairs, counts) if width else count
-            done = 0
-            while done < total:
-                cell, run = longs(pairs)[done] >> 32, 0
-                eligible = ints(table.eligible)[cell]
-                while run < _GROUP and done + run < total and longs(pairs)[done + run] >> 32 == cell:
-                    rows_seen[ints(pairs)[2 * (done + run)]] += eligible
-                    run += 1
-                if eligible:
-                    _scan_cell(table, job, cell, pairs + 8 * done, run, total - done - run)
-                done += run
+            total = _list_pairs(probes, count, width, low, high, listed) if width else count
+            scan_listed(table, job, listed, total, count, rows_seen, spare)
         settle(table, job, count)
 
 

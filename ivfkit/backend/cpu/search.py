@@ -12,7 +12,7 @@ from ivfkit._core.rounding import LARGEST_MAGNITUDE
 from ivfkit.backend.base import REFUSED
 from ivfkit.backend.cpu import scan
 from ivfkit.backend.cpu.distance import divide_by_norm, norm
-from ivfkit.backend.cpu.records import table_at
+from ivfkit.backend.cpu.records import TableRecord, table_at
 from ivfkit.backend.cpu.rows import magnitudes_at
 from ivfkit.backend.cpu.scan import scan_queries
 from ivfkit.backend.cpu.simd import address_of, floats, longs
@@ -31,39 +31,47 @@ def work_bytes(dim: int, cells: int, count: int, nprobe: int, k: int) -> int:
 
 
 @inner
-def _clear(keys: int, ids: int, count: int) -> None:
+def clear(keys: int, ids: int, count: int) -> None:
     for i in range(count):
         floats(keys)[i], longs(ids)[i] = np.inf, -1
 
 
+@inner
+def prepared(table: TableRecord, queries: int, count: int, units: int) -> int:
+    """The queries as the key takes them, in `units` if they must be normalised; or 0 if they are refused."""
+    if not magnitudes_at(queries, count * table.dim)[0] <= LARGEST_MAGNITUDE:
+        return 0
+    if table.key != COSINE:
+        return queries
+    for at in range(0, 4 * count * table.dim, 4 * table.dim):
+        divide_by_norm(queries + at, table.dim, norm(queries + at, table.dim), units + at)
+    return units
+
+
+@inner
+def fewest(scanned: Longs) -> int:
+    least = scanned[0]
+    for rows in scanned:
+        least = min(least, rows)
+    return least
+
+
 @entry(
-    types.int64, types.int64, reads(types.float32, 2), types.int64,
+    types.int64, types.int64, types.int64, reads(types.float32, 2),
     writes(types.float32, 2), writes(types.int64, 2), writes(types.int64), writes(types.uint8),
 )  # fmt: skip
 def search(
-    centroids: int, cells: int, queries: Floats, nprobe: int, keys: Floats, ids: Longs, scanned: Longs, work: Array
+    centroids: int, cells: int, nprobe: int, queries: Floats, keys: Floats, ids: Longs, scanned: Longs, work: Array
 ) -> int:
     """`Backend.search`, given the addresses of the two tables. Returns the fewest rows scanned."""
-    table, rows, (count, dim), k = table_at(cells), address_of(queries), queries.shape, keys.shape[1]
-    if not magnitudes_at(rows, count * dim)[0] <= LARGEST_MAGNITUDE:
+    table, (count, dim), k, probes = table_at(cells), queries.shape, keys.shape[1], address_of(work)
+    probe_keys, rest = probes + 8 * count * nprobe, probes + count * own_bytes(dim, nprobe)
+    rows = prepared(table, address_of(queries), count, probe_keys + 4 * count * nprobe)
+    if not rows:
         return REFUSED
-    probes = address_of(work)
-    probe_keys, units, rest = (
-        probes + 8 * count * nprobe,
-        probes + 12 * count * nprobe,
-        probes + count * own_bytes(dim, nprobe),
-    )
-    if table.key == COSINE:
-        for at in range(0, 4 * count * dim, 4 * dim):
-            divide_by_norm(rows + at, dim, norm(rows + at, dim), units + at)
-        rows = units
-
-    _clear(probe_keys, probes, count * nprobe)
-    _clear(address_of(keys), address_of(ids), count * k)
+    clear(probe_keys, probes, count * nprobe)
+    clear(address_of(keys), address_of(ids), count * k)
     seen, none = address_of(scanned), np.int64(0)
     scan_queries(table_at(centroids), rows, count, none, none, probe_keys, probes, nprobe, seen, rest)
     scan_queries(table, rows, count, probes, nprobe, address_of(keys), address_of(ids), k, seen, rest)
-    fewest = scanned[0]
-    for q in range(count):
-        fewest = min(fewest, scanned[q])
-    return fewest
+    return fewest(scanned)

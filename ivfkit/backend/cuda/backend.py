@@ -10,7 +10,7 @@ from types import ModuleType
 
 import numpy as np
 
-from ivfkit._core.arrays import Array
+from ivfkit._core.arrays import Array, like, to_host
 from ivfkit._core.gpus import UsingGpu, finish_queued_work, on_current_gpu
 from ivfkit._core.metrics import COSINE
 from ivfkit.backend import codecs
@@ -22,6 +22,7 @@ from ivfkit.backend.cuda.scan import Queries
 from ivfkit.backend.cuda.source import Variant, constant, variants_for
 from ivfkit.backend.errors import DeviceError, blaming_the_device
 from ivfkit.backend.packing import Centroids
+from ivfkit.backend.stopping import Rule
 from ivfkit.backend.table import RowSource, Table
 from ivfkit.backend.tally import FixedPoint
 
@@ -187,16 +188,38 @@ class CudaBackend:
         scan.scan(self._for_table(table), table, Queries(queries), probes, found)
         return found.rows_scanned
 
-    def search(self, centroids: Centroids, table: Table, queries: Array, nprobe: int, k: int) -> tuple[Found, int]:
+    def search(
+        self, centroids: Centroids, table: Table, queries: Array, effort: int | Rule, k: int
+    ) -> tuple[Found, int]:
+        kernels = self._for_table(table)
+        if isinstance(effort, Rule):
+            return self._search_by_rule(
+                table, queries, effort, k, scan.affordable_width(kernels, table, len(queries), k)
+            )
+
         def queue(given: Array, found: Found) -> None:
-            kernels = self._for_table(table)
-            if search.is_worth_screening_cells(len(given), len(centroids.values), table.dim, nprobe):
+            if search.is_worth_screening_cells(len(given), table.cells, table.dim, effort):
                 prepared = self.unit_rows(given) if table.key == COSINE else given
-                scan.scan(kernels, table, Queries(prepared, given), centroids.first(prepared, nprobe), found)
+                scan.scan(kernels, table, Queries(prepared, given), centroids.first(prepared, effort), found)
             else:
-                scan.search_nearest(kernels, centroids.values, table, given, nprobe, found)
+                scan.search_nearest(kernels, table, given, effort, found)
 
         return search.search(self.xp, self._upload_stream, queries, k, queue)
+
+    def _search_by_rule(self, table: Table, queries: Array, rule: Rule, k: int, width: int) -> tuple[Found, int]:
+        """The few queries that want more than `width` cells are searched again, with more room."""
+
+        def queue(given: Array, found: Found) -> None:
+            scan.search_by_rule(self._for_table(table), table, given, rule, width, found)
+
+        found, fewest = search.search(self.xp, self._upload_stream, queries, k, queue)
+        if fewest != scan.TOO_WIDE:
+            return found, fewest
+        again = like(queries, np.flatnonzero(to_host(found.rows_scanned) == scan.TOO_WIDE))
+        pieces = self._search_by_rule(table, queries[again], rule, k, min(4 * width, table.cells))[0]
+        for whole, piece in zip(found, pieces, strict=True):
+            whole[again] = piece
+        return found, int(found.rows_scanned.min())
 
     def within(self, values: Array, limits: Array) -> tuple[Array, Array, int]:
         xp, blocks = self.xp, blocks_of(len(values), WARP)

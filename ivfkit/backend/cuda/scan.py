@@ -12,7 +12,11 @@ from ivfkit.backend.base import Found
 from ivfkit.backend.cuda.launch import Kernels, blocks_of
 from ivfkit.backend.cuda.pairs import Pairs, Shape
 from ivfkit.backend.cuda.source import constant
+from ivfkit.backend.stopping import Rule
 from ivfkit.backend.table import BLOCK_ROWS, Table, blocks_for
+
+TOO_WIDE = -2
+_FULL_BATCH, _LEAST_WIDTH = 4096, 8
 
 
 class Queries(NamedTuple):
@@ -29,8 +33,10 @@ def _pieces(found: Found, part: slice) -> Found:
     return found if part.stop - part.start == len(found.keys) else Found(*(field[part] for field in found))
 
 
-def _finish(kernels: Kernels, table: Table, pairs: Pairs, queries: Queries, found: Found) -> None:
-    k = found.keys.shape[1]
+def _finish(
+    kernels: Kernels, table: Table, pairs: Pairs, queries: Queries, found: tuple[Array, Array, Array | None]
+) -> None:
+    k = found[0].shape[1]
     pools, added = pairs.pool(k)
     pairs.bound_blocks(table)
     kernels.launch(
@@ -62,17 +68,47 @@ def all_keys_blocks(queries: int, centroids: int) -> int:
     return -(-queries // constant("KEYS_QUERIES")) * blocks_of(centroids)
 
 
-def search_nearest(kernels: Kernels, centroids: Array, table: Table, given: Array, nprobe: int, found: Found) -> None:
+def _measure_centroids(kernels: Kernels, table: Table, pairs: Pairs, given: Array) -> tuple[Queries, Array]:
+    """The queries as the key takes them, and their keys against every origin. Both lie in the pairs' extra floats."""
+    count, keys, counts = len(given), pairs.part("extra", np.float32), pairs.part("counts", np.int32)
+    units = keys[count * table.cells :] if table.key == COSINE else None
+    measured = (given, count, table.origins, table.cells, table.dim, keys, units)
+    kernels.launch("all_keys", all_keys_blocks(count, table.cells), *measured, counts, len(counts))
+    return Queries(given if units is None else units, given), keys
+
+
+def _choosing(kernels: Kernels, table: Table, width: int, pooled: int) -> Shape:
+    return _probing(kernels, table, width, pooled, table.cells + (table.key == COSINE) * table.dim + 1)
+
+
+def search_nearest(kernels: Kernels, table: Table, given: Array, nprobe: int, found: Found) -> None:
     """A whole search in four launches, which measures every centroid to choose the cells."""
-    (cells, dim), spherical = centroids.shape, table.key == COSINE
-    shape = _probing(kernels, table, nprobe, max(nprobe, found.keys.shape[1]), cells + spherical * dim)
+    shape = _choosing(kernels, table, nprobe, max(nprobe, found.keys.shape[1]))
     for part in batches(kernels.backend, len(given), shape.query_bytes):
-        batch, count = given[part], part.stop - part.start
-        pairs = Pairs(kernels, shape, count)
-        keys, counts = pairs.part("extra", np.float32), pairs.part("counts", np.int32)
-        units = keys[count * cells :] if spherical else None
-        measured = (batch, count, centroids, cells, dim, keys, units)
-        kernels.launch("all_keys", all_keys_blocks(count, cells), *measured, counts, len(counts))
-        queries, (pools, added) = Queries(batch if units is None else units, batch), pairs.pool(nprobe)
-        kernels.launch("pair_nearest", count, table, pairs, queries.prepared, keys, pools, added_bytes=added)
+        pairs = Pairs(kernels, shape, part.stop - part.start)
+        (queries, keys), (pools, added) = _measure_centroids(kernels, table, pairs, given[part]), pairs.pool(nprobe)
+        kernels.launch("pair_nearest", pairs.queries, table, pairs, queries.prepared, keys, pools, added_bytes=added)
         _finish(kernels, table, pairs, queries, _pieces(found, part))
+
+
+def affordable_width(kernels: Kernels, table: Table, queries: int, k: int) -> int:
+    """The most cells that each query can have room for, in a batch large enough to fill the tiles."""
+    width, budget = table.cells, kernels.backend.scratch_bytes // min(queries, _FULL_BATCH)
+    while width > _LEAST_WIDTH and _choosing(kernels, table, width, k).query_bytes > budget:
+        width //= 2
+    return width
+
+
+def search_by_rule(kernels: Kernels, table: Table, given: Array, rule: Rule, width: int, found: Found) -> None:
+    """Both rounds, with no wait between them. A query that wants more than `width` cells is marked `TOO_WIDE`."""
+    k = found.keys.shape[1]
+    shape = _choosing(kernels, table, width, k)
+    for part in batches(kernels.backend, len(given), shape.query_bytes):
+        pairs, (best, ids, scanned) = Pairs(kernels, shape, part.stop - part.start), _pieces(found, part)
+        queries, keys = _measure_centroids(kernels, table, pairs, given[part])
+        choosing = (pairs.queries, table, pairs, rule, queries.prepared, keys, keys[-pairs.queries :])
+        kernels.launch("pair_first_round", *choosing)
+        _finish(kernels, table, pairs, queries, (best, ids, scanned))
+        pairs.part("counts", np.int32).fill(0)
+        kernels.launch("pair_second_round", *choosing, k, best, scanned)
+        _finish(kernels, table, pairs, Queries(queries.prepared), (best, ids, None))

@@ -17,6 +17,7 @@ from ivfkit.backend.cuda.assign import several_origins
 from ivfkit.backend.cuda.source import STEP_COMPONENTS, Variant
 from ivfkit.backend.errors import DeviceError
 from ivfkit.backend.packing import Centroids, Groups, no_results, packed_table
+from ivfkit.backend.stopping import Rule
 from ivfkit.backend.table import RowSource, page_addresses
 from ivfkit.backend.tally import SUMS_AT, FixedPoint, Report, objective_of
 
@@ -118,6 +119,15 @@ class _Problem:
         probes = np.argsort(self.keys[:9, :4], axis=1, kind="stable")[:, :3]
         found = backend.search(origins, table, queries[:9], 3, 5)[0]
         self.expect_best("a search", found.keys, found.ids, (cells == probes[:, :, None]).any(axis=1))
+
+        # With so little softness, a limit this high reaches every cell, and one this low only the first round's.
+        spreads, nearest = (
+            backend.asarray(np.ones(4, np.float32)),
+            np.where(_SIZES, self.keys[:9, :4], np.inf).argmin(1),
+        )
+        for limit, expected in ((2**29, np.ones(count, bool)), (-(2**29), cells == nearest[:, None])):
+            found = backend.search(origins, table, queries[:9], Rule(spreads, 9, limit, 1e-9, 0), 5)[0]
+            self.expect_best("a search for a recall", found.keys, found.ids, expected)
 
         table.blocks.bases[: _SIZES[0] : 2] = np.inf  # A filter.
         allowed, (keys, ids) = (np.arange(count) % 2 == 1) | (cells > 0), no_results(backend, len(queries), 2)

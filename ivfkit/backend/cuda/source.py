@@ -7,15 +7,16 @@ from importlib.resources.abc import Traversable
 from typing import NamedTuple
 
 from ivfkit._core.metrics import L2
-from ivfkit.backend import codecs
+from ivfkit.backend import codecs, stopping
 from ivfkit.backend.codecs import BYTES, FLOATS, Codec
+from ivfkit.backend.cuda import translate
 from ivfkit.backend.errors import DeviceError
 
 OPTIONS = ("--std=c++17",)
 STEP_COMPONENTS = 32  # What one tensor-core instruction takes of a row.
 
 _COMMON_UNITS = ("rows.cu", "sums.cu")
-_VARIANT_UNITS = ("encode.cu", "all_keys.cu", "pairs.cu", "merge.cu", "assign.cu", "seeding.cu")
+_VARIANT_UNITS = ("encode.cu", "all_keys.cu", "pairs.cu", "choose.cu", "merge.cu", "assign.cu", "seeding.cu")
 _FIRST_WITH_ASYNC_COPIES = 80
 
 
@@ -93,6 +94,7 @@ def kernel_source(variant: Variant | None, arch: int) -> str:
         settings = {"KEY": variant.key, "DENSE": int(tile == _FLOAT), "STEPS": tile.steps}
         settings |= {"TILE_QUERIES": tile.queries, "TILE_BYTES": tile.shared_bytes}
         prelude += [f"#define {name} {value}" for name, value in settings.items()]
+        prelude += [translate.PRELUDE, *map(translate.to_cuda, stopping.ARITHMETIC)]
         units = [*_VARIANT_UNITS, f"tile_{tile.kind}.cu"]
     return "\n".join([*prelude, *map(paste, units)]) + "\n"
 
