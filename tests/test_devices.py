@@ -111,7 +111,7 @@ def test_what_other_threads_will_use_is_finished_before_it_is_kept(emulator):
     storage = ivfkit.build(X[:200], device="cuda").to("cuda")._state.storage
     partition, whole, filtered = storage.partition, storage.all_rows, storage.allowing(np.arange(90))
     kept = [(partition.probing, "table"), (partition, "centroid_norms"), (partition, "_all_gaps")]
-    for owner, name in [*kept, (whole, "_one_cell"), (filtered, "_one_cell"), (filtered, "_by_cell")]:
+    for owner, name in [*kept, (whole, "_one_cell"), (filtered, "_one_cell"), (filtered, "table")]:
         assert name not in vars(owner) and getattr(owner, name) is not None and not arrays.busy
 
 
@@ -141,6 +141,13 @@ def test_a_search_is_four_launches_and_moves_only_its_queries_and_results(on_gpu
     assert on_device == fixed | {"allocations": 2, "bytes to host": 8 * count, "waits": 1 + converting}
     moved = {"bytes to device": 160 * count, "bytes to host": 128 * count}
     assert counted(index.search, rows[:count].get(), nprobe=8) == fixed | moved | {"allocations": 3}
+
+
+def test_a_search_for_a_recall_waits_once(on_gpu):
+    (on_cpu := on_gpu[1].to("cpu")).search(queries := normal(50, 40, 1))
+    index = on_cpu.to("cuda")
+    index.search(queries)
+    assert [counted(index.search, queries)[name] for name in ("launches", "waits")] == [7, 1]
 
 
 def test_host_queries_go_up_in_pieces_under_the_one_wait(on_gpu, monkeypatch):

@@ -1,9 +1,15 @@
 """Recall on request, and the health of a drifting index."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import ivfkit
+from bench import kinds
+from ivfkit.cli.demo import clustered_rows
+from ivfkit.search import calibration, panel
+from ivfkit.storage.local import LocalStorage
 from tests.reference import METRICS, X, assert_same, blobs, filled, normal, recall
 
 
@@ -17,25 +23,77 @@ def measured(index, queries, k=10, allow=None, **effort):
     return recall(found.ids, index.search_exact(queries, k, allow=allow).ids), found.rows_scanned.mean()
 
 
+def assert_recalls(index, trial, tolerance):
+    allow = None if trial.allowed is None else index.select(trial.allowed)
+    truth = index.search(trial.queries, 100, nprobe=index.nlist, allow=allow)
+    for k, target in itertools.product((1, 3, 10, 30, 100), (0.8, 0.95, 0.99)):
+        found = index.search(trial.queries, k, recall=target, allow=allow)
+        assert kinds.recall_of(index, found, truth) >= target - tolerance, (k, target)
+
+
 @pytest.mark.parametrize("metric", METRICS)
-def test_unseen_queries_get_the_recall_asked_for_at_little_cost(rows, metric):
-    index, queries = ivfkit.build(rows[:18_000], metric=metric), rows[18_000:]
-    for k in (1, 10, 100):
-        curve = index.to("cpu").tune(queries, k)
-        for target in (0.8, 0.95, 0.99):
-            got, scanned = measured(index, queries[: 30_000 // k], k, recall=target)
-            assert got >= target - 0.01
-            assert scanned <= 1.5 * curve.rows_scanned[np.argmax(curve.recall >= target)]
+@pytest.mark.parametrize("kind", kinds.TOLERANCES, ids=lambda kind: kind.__name__)
+def test_every_kind_of_query_gets_the_recall_asked_for(kind, metric):
+    rows = clustered_rows(21_000, 24)
+    trial = kind(rows[1000:], rows[:1000])
+    assert_recalls(trial.index(metric=metric), trial, kinds.TOLERANCES[kind])
 
 
-def test_calibration_is_the_same_on_each_device():
-    rows = blobs(2200, 10, 9, spread=2)
-    on_cpu, on_gpu = (filled(rows[:12], rows, device=device) for device in ("cpu", "cuda"))
+@pytest.mark.parametrize("kind", [kinds.excluded_topic, kinds.absent_topic, kinds.new_topic])
+def test_topics_that_lie_far_apart(kind):
+    rows = blobs(30_000, 48, 50, spread=3)
+    trial = kind(rows, rows[:1000])
+    assert_recalls(trial.index(), trial, 0.02)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_ordinary_queries_scan_about_what_the_best_nprobe_would_and_less_once_tuned(metric):
+    rows = clustered_rows(32_000, 24)
+    index, queries = ivfkit.build(rows[2000:], metric=metric), rows[:1000]
+    curve, untuned = index.to("cpu").tune(queries), measured(index, queries)[1]
+    assert untuned <= 1.3 * curve.rows_scanned[np.argmax(curve.recall >= 0.95)]
+    index.tune(rows[1000:2000])
+    got, tuned = measured(index, queries)
+    assert got >= 0.94 and tuned < untuned
+
+
+def test_a_hard_query_probes_further_and_its_batch_does_not_matter(rows):
+    index = ivfkit.build(rows[:20_000])
+    queries = np.vstack([rows[-100:], normal(100, 20)])
+    together = index.search(queries)
+    assert together.rows_scanned[100:].mean() > 2 * together.rows_scanned[:100].mean()
+    for size in (1, 3, 70):
+        apart = [index.search(queries[start : start + size]) for start in range(0, 200, size)]
+        assert_same(
+            map(np.concatenate, zip(*((*each, each.rows_scanned) for each in apart), strict=True)),
+            (*together, together.rows_scanned),
+        )
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("dim", [3, 37])
+def test_each_device_stops_at_the_same_cell(metric, dim):
+    rows = blobs(9000, dim, 30, spread=2)
+    on_cpu, queries = ivfkit.build(rows, metric=metric), np.vstack([rows[:20] + 1, 3 * normal(20, dim), 0 * rows[0]])
+    on_cpu.search(queries)
+    on_gpu = on_cpu.to("cuda")
+    for k, allow in ((1, None), (10, None), (7, range(0, 9000, 2))):
+        expected, found = (index.search(queries, k, allow=allow) for index in (on_cpu, on_gpu))
+        assert_same((*found, found.rows_scanned), (*expected, expected.rows_scanned))
+        assert expected.rows_scanned.min() < 3000
+    queries[3, 0] = np.nan
     for index in (on_cpu, on_gpu):
-        index.search(rows[:9])
-        index.upsert(rows[:5] + 1, range(5))
-    assert_same(on_gpu.tune(), on_cpu.tune())
-    assert_same(on_gpu.search(rows[:9]), on_cpu.search(rows[:9]))
+        with pytest.raises(ValueError, match="row 3 of queries contains NaN"):
+            index.search(queries)
+
+
+def test_calibration_is_the_same_on_each_device(monkeypatch):
+    monkeypatch.setattr(panel, "STORED_QUERIES", 80)
+    monkeypatch.setattr(panel, "HARD_QUERIES", 16)
+    rows = blobs(2200, 10, 9, spread=2)
+    on_cpu, on_gpu = (filled(rows[:12], rows, device=device)._state.calibration.limits() for device in ("cpu", "cuda"))
+    assert np.isfinite(on_cpu.table).any()
+    assert_same((on_gpu.table, on_gpu.spreads.get(), on_gpu.shape), (on_cpu.table, on_cpu.spreads, on_cpu.shape))
 
 
 def test_tuned_for_another_k(device, scale):
@@ -56,14 +114,63 @@ def test_the_curve_describes_real_searches(rows):
 
 def test_the_users_queries_calibrate_for_their_own_distribution(rows, tmp_path):
     index, queries = ivfkit.build(rows), 0.7 * normal(2000, 20, 5)
-    assert measured(index, queries[1000:])[0] < 0.9
     index.tune(queries[:1000])
     index.save(tmp_path / "index")
     assert measured(ivfkit.load(tmp_path / "index"), queries[1000:])[0] >= 0.94
 
 
-def test_copies_of_stored_rows_do_not_flatter_the_estimate(rows):
-    assert measured(ivfkit.build(np.repeat(rows[:4000], 6, axis=0), nlist=40), rows[-2000:], 3)[0] >= 0.94
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize(("times", "noise"), [(2, 1e-6), (2, 1e-2), (12, 1e-3), (60, 0)])
+def test_near_copies_do_not_flatter_the_curve(rows, metric, times, noise):
+    units = rows / np.linalg.norm(rows, axis=1, keepdims=True)
+    copies = np.tile(units[: 24_000 // times], (times, 1)) + noise / 4 * normal(24_000, 20)
+    index = ivfkit.build(copies, nlist=40, metric=metric)
+    assert index.tune(k=1).recall[0] <= measured(index, units[-2000:], 1, nprobe=1)[0] + 0.05
+
+
+def test_a_search_is_exact_or_not_whatever_the_batch_and_the_filters_form(rows):
+    index = ivfkit.build(rows)
+    for allowed in (range(0, 21_000, 2), range(0, 21_000, 7)):
+        whole = index.search(rows[:2000] + 1, allow=index.select(allowed))
+        single = index.search(rows[0] + 1, allow=list(allowed))
+        assert single.rows_scanned == whole.rows_scanned[0]
+    assert single.rows_scanned == 3000
+
+
+def test_calibration_is_rare_and_small(rows, monkeypatch, tmp_path):
+    fits, fit_limits = [], calibration.fit_limits
+    monkeypatch.setattr(calibration, "fit_limits", lambda *given: fits.append(given[0].count) or fit_limits(*given))
+    index = ivfkit.build(rows[:16_000])
+    index.save(tmp_path / "before")
+    for k in (1, 10, 300, 4000):
+        index.search(rows[0], k)
+        index.search(rows[0], k, allow=range(k % 7, 16_000, 2))
+    index.save(tmp_path / "after")
+    assert (tmp_path / "after").stat().st_size < (tmp_path / "before").stat().st_size + 5000
+    for start in range(16_000, 19_000, 10):
+        index.add(rows[start : start + 10])
+        index.search(rows[0])
+    assert fits == [16_000, 18_010]
+
+
+@pytest.mark.parametrize("named", [int, str])
+@pytest.mark.parametrize("step", [2, 9])
+def test_a_selection_follows_changes_without_starting_again(device, scale, named, step, monkeypatch):
+    rows, random = normal(6000, 12), np.random.default_rng(0)
+    index, chosen = filled(rows[:9], rows[:3000], map(named, range(3000)), device=device), range(0, 6000, step)
+    selection, starts, allowing = index.select(map(named, chosen)), [], LocalStorage.allowing
+    monkeypatch.setattr(LocalStorage, "allowing", lambda *given: starts.append(1) or allowing(*given))
+    for turn in range(turns := scale(60, 15)):
+        index.add(rows[3000 + 13 * turn :][:13], map(named, range(3000 + 13 * turn, 3013 + 13 * turn)))
+        if turn % 3 == 0:
+            index.remove(map(named, random.integers(3000, size=4)))
+            index.upsert(rows[-1 - turn], named(turn))
+        for effort in ({"nprobe": 2}, {}):
+            found, expected = (
+                index.search(rows[3000:3800:99], allow=allow, **effort) for allow in (selection, selection.ids)
+            )
+            assert_same((*found, found.rows_scanned), (*expected, expected.rows_scanned))
+    assert len(starts) == 2 * turns + 1
 
 
 @pytest.mark.parametrize("share", [0.5, 0.2, 0.01])
@@ -80,21 +187,23 @@ def test_a_filter_in_one_region_is_exact_for_queries_from_anywhere(rows):
     assert measured(index, 3 * normal(300, 20), allow=region) == (1, len(region))
 
 
-def test_earlier_searches_do_not_affect_later_ones(rows):
-    searched, quiet = (filled(rows[:60], rows[:9600]) for _ in range(2))
-    selections = [index.select(range(0, 20_000, 2)) for index in (searched, quiet)]
+@pytest.mark.parametrize("metric", ["l2", "ip"])
+@pytest.mark.parametrize("steps", [12, 20, 40])
+def test_neither_earlier_searches_nor_saving_affect_later_ones(rows, metric, steps):
+    searched, quiet, copied = (filled(rows[:60], rows[:9600], metric=metric) for _ in range(3))
     random = np.random.default_rng(0)
-    for step in range(12):
+    for step in range(steps):
         doomed, replaced = random.integers(9600, size=20), np.unique(random.integers(9600, size=9))
         searched.search(rows[0], 1 + 9 * (step % 2))
-        searched.search(rows[0], allow=selections[0])
-        for index in (searched, quiet):
+        copied = copied.to("cpu")
+        for index in (searched, quiet, copied):
             index.remove(doomed)
-            index.add(rows[10_000 + 40 * step :][:40])
+            index.add(rows[10_000 + 60 * step :][:60])
             index.upsert(rows[15_000 + 9 * step :][: len(replaced)], replaced)
-    for k in (1, 10):
-        assert_same(searched.tune(k=k), quiet.tune(k=k))
-    assert_same(searched.search(rows[-500:], allow=selections[0]), quiet.search(rows[-500:], allow=selections[1]))
+    for allow in (None, range(0, 20_000, 2)):
+        expected, *others = (index.search(normal(500, 20), allow=allow) for index in (searched, quiet, copied))
+        for found in others:
+            assert_same((*found, found.rows_scanned), (*expected, expected.rows_scanned))
 
 
 def test_drift_is_reported_and_retraining_ends_it(device):

@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 
 import ivfkit
-from ivfkit.backend.stopping import Rule
+from ivfkit.backend.stopping import Rule, Shape
 from tests.emulator import module
 from tests.reference import METRICS, assert_exact_both_ways, assert_nearest, assert_same, cells_of, filled, normal
 
@@ -39,7 +39,7 @@ def _search_by_rule(index, queries):
     def found(on):
         storage, spreads = on._state.storage, np.linspace(0.1, 1, on.nlist, dtype=np.float32)
         with storage.backend.activate():
-            rule = Rule(storage.backend.asarray(spreads), 20, 27_000, 1 / 8, 0.15)
+            rule = Rule(storage.backend.asarray(spreads), 20, 27_000, Shape(1 / 8, 0.15, 1))
             return storage.backend.search(storage.partition.probing, storage.all_rows.table, queries, rule, 5)[0]
 
     expected = found(index.to("cpu"))

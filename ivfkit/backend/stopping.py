@@ -9,6 +9,7 @@ Numba compiles the functions of `ARITHMETIC`, and `cuda/translate.py` turns them
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,8 +24,17 @@ _LAST_OCTAVE = np.int32(16)
 _SHARPEST = 1e35  # Keeps a subnormal gap, which a GPU flushes, under one step.
 _TINY = 1e-300
 
+
+class Shape(NamedTuple):
+    softness: float  # The gap, as a share of the query's scale, that halves a row's chance.
+    lean: float  # How much a cell's spread counts against it. Under ip, for it.
+    wariness: float  # How much `strangeness` counts.
+
+
 # Mirrored by `struct Rule` in kernels/choose.cu.
-RULE = np.dtype([("spreads", "i8"), ("first_rows", "i8"), ("limit", "i8"), ("softness", "f8"), ("lean", "f8")])
+RULE = np.dtype(
+    [(name, "i8") for name in ("spreads", "first_rows", "limit")] + [(name, "f8") for name in Shape._fields]
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,12 +42,11 @@ class Rule:
     spreads: Floats  # A typical row's key from its centroid, by cell. Under ip, its distance.
     first_rows: int
     limit: int  # The highest score that is probed.
-    softness: float  # The gap, as a share of the query's scale, that halves a row's chance.
-    lean: float  # How much a cell's spread counts against it. Under ip, for it.
+    shape: Shape
 
     @cached
     def record(self) -> np.ndarray:
-        return np.array([(address(self.spreads), self.first_rows, self.limit, self.softness, self.lean)], RULE)
+        return np.array([(address(self.spreads), self.first_rows, self.limit, *self.shape)], RULE)
 
     @cached
     def argument(self) -> np.ndarray:
@@ -47,6 +56,12 @@ class Rule:
     @cached
     def record_address(self) -> int:
         return address(self.record)
+
+
+@inner
+def strangeness(nearest: float, spread: float, wariness: float) -> float:
+    """A factor on the scale of a query that lies much farther from a centroid than the cell's rows do."""
+    return 1.0 + wariness * min(max(nearest / (1.2 * spread + _TINY) - 1.0, 0.0), 0.75)
 
 
 @inner
@@ -100,4 +115,15 @@ def score(steps: np.int32, flat: np.int32) -> np.int32:
     return np.int32(steps + flat if steps > OCTAVE else ALWAYS)
 
 
-ARITHMETIC = (distance_scale, product_scale, mark, sharpness, standing, steps_behind, chance, flatness, score)
+ARITHMETIC = (
+    strangeness,
+    distance_scale,
+    product_scale,
+    mark,
+    sharpness,
+    standing,
+    steps_behind,
+    chance,
+    flatness,
+    score,
+)

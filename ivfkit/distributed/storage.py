@@ -69,6 +69,9 @@ class ShardedStorage:
     def allowing(self, ids: Longs) -> RowSet:
         return ShardedRows(self.partition, self.shards, ids)
 
+    def allowing_again(self, earlier: RowSet, allows: Callable[[Longs], np.ndarray]) -> None:
+        return None
+
     def holds_any(self, ids: Longs) -> bool:
         return bool((self.cells_of(ids) >= 0).any())
 

@@ -11,6 +11,7 @@ from ivfkit._core.arguments import real_number, whole_number
 from ivfkit._core.arrays import Array, to_host
 from ivfkit._core.metrics import metric_named
 from ivfkit.backend.base import Backend
+from ivfkit.backend.stopping import Shape
 from ivfkit.index.state import Baseline, IndexState
 from ivfkit.inputs.rows import Rows
 from ivfkit.persistence.snapshot import Header, Snapshot, Tensors
@@ -73,7 +74,7 @@ def describe(state: IndexState) -> tuple[Header, Tensors]:
     if queries is not None:
         tensors["user_queries"] = queries
     if limits is not None:
-        header["rule"] = [limits.softness, limits.lean]
+        header["rule"] = list(limits.shape)
         tensors |= {"spreads": to_host(limits.spreads), "limits": limits.table}
     return header, tensors
 
@@ -135,17 +136,17 @@ def restore(snapshot: Snapshot, device: str) -> IndexState:
 
 
 def _limits(partition: Partition, header: Header, tensors: Tensors) -> Limits:
-    softness, lean = (real_number("rule", value) for value in header["rule"])
+    shape = Shape(*(real_number("rule", value) for value in header["rule"]))
     spreads = _tensor(tensors, "spreads", np.float32, partition.nlist)
     table = _tensor(tensors, "limits", np.float64, 2, len(DEPTHS), len(MISSES))
     if not (
-        0 < softness <= 1
-        and abs(lean) <= 1
+        shape.softness > 0
+        and max(map(abs, shape)) <= 1
         and (spreads >= 0).all()
         and ((abs(table) < 2**31) | (table == np.inf)).all()
     ):
         raise ValueError("the calibration is out of range")
-    return Limits(partition.backend.asarray(spreads), softness, lean, table)
+    return Limits(partition.backend.asarray(spreads), shape, table)
 
 
 def _calibration(storage: Storage, header: Header, tensors: Tensors) -> Calibration:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ivfkit._core.arrays import Longs
-from ivfkit._core.cached import cached
 from ivfkit.inputs.rows import Rows
 from ivfkit.search.calibration import Calibration, Tuning
 from ivfkit.search.selection import Selection
@@ -40,23 +39,25 @@ class IndexState:
     calibration: Calibration
     baseline: Baseline
     removed: int = 0  # Rows since their room was last reclaimed.
+    # Each selection's rows, and the count of changes that they are as of. The states of one period share this. It is
+    # not kept in the selections, so that an idle one holds no old rows alive.
+    selected: WeakKeyDictionary[Selection, tuple[int, RowSet]] = field(default_factory=WeakKeyDictionary)
 
     @classmethod
     def around(cls, storage: Storage, id_map: IdMap, seed: int, training_rows: int | None = None) -> IndexState:
         """With no history."""
         return cls(storage, id_map, Calibration.starting(storage, Tuning(seed)), Baseline(storage.fit(), training_rows))
 
-    @cached
-    def _selected(self) -> WeakKeyDictionary[Selection, RowSet]:
-        """Kept here and not in the selections, so that an idle one holds no old state alive."""
-        return WeakKeyDictionary()
-
     def rows_in(self, selection: Selection | None) -> RowSet:
         if selection is None:
             return self.storage.all_rows
-        rows = self._selected.get(selection)
-        if rows is None:
-            rows = self._selected[selection] = self.storage.allowing(self.id_map.numbers_of(selection.ids))
+        now, (then, rows) = self.calibration.changes, self.selected.get(selection, (-1, None))
+        if rows is not None and then < now:
+            rows = self.storage.allowing_again(rows, lambda numbers: selection.holds(self.id_map.ids_of(numbers)))
+        if rows is None or then > now:  # A slow search may be on an earlier state.
+            rows = self.storage.allowing(self.id_map.numbers_of(selection.ids))
+        if then < now:
+            self.selected[selection] = now, rows
         return rows
 
     def added(self, rows: NewRows, ids: np.ndarray | None, progress: bool | None) -> tuple[IndexState, np.ndarray]:
@@ -97,7 +98,8 @@ class IndexState:
             storage, removed = storage.reclaimed(), 0
             calibration = calibration.restarted(storage)
         baseline = self.baseline if self.baseline.is_final else Baseline(storage.fit(), None)
-        return IndexState(storage, id_map.pruned(storage), calibration, baseline, removed)
+        selected = self.selected if calibration.period is self.calibration.period else WeakKeyDictionary()
+        return IndexState(storage, id_map.pruned(storage), calibration, baseline, removed, selected)
 
     def trained_on(self, rows: int) -> IndexState:
         return replace(

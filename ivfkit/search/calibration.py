@@ -42,7 +42,7 @@ class Period:
         if storage.partition.metric.is_distance or not len(stored):
             return 0
         as_typical_rows = storage.square_sum(stored) / max(self.mean_square, 1e-300)
-        return int(min(_SURCHARGE * max(as_typical_rows - 2 * len(stored), 0), self.last_change - self.changes + 1))
+        return int(min(_SURCHARGE * max(as_typical_rows - 1.5 * len(stored), 0), self.last_change - self.changes + 1))
 
 
 class Tuning(NamedTuple):

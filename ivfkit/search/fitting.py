@@ -1,28 +1,30 @@
 """Setting the stopping rule: the limits at which every kind of sample query reaches each recall, at least cost."""
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from ivfkit._core.arrays import Doubles, Floats, Ints
-from ivfkit.backend.stopping import ALWAYS, Rule
+from ivfkit.backend.stopping import ALWAYS, Rule, Shape
 from ivfkit.search import panel as panels
 from ivfkit.search.limits import DEPTHS, MISSES, UNKNOWN, Limits, first_rows
 from ivfkit.search.panel import Panel, Truth
 from ivfkit.search.rounds import cell_scores, first_round
 from ivfkit.storage.base import RowSet, Storage
 
-_SOFTNESSES = tuple(2.0**-power for power in range(3, 8))
-_LEANS = (-0.1, 0.15, 0.4)
+_OTHER_SETTINGS = {"softness": (1 / 64, 1 / 128), "lean": (-0.1, 0.15, 0.4), "wariness": (0.0,)}
+_UNWARY_COST = 1.15  # Wariness guards against more than the sample shows, so it is given up only for a real saving.
 _JUDGED_DEPTH, _JUDGED_MISSES = 10, np.searchsorted(MISSES, [0.01, 0.05, 0.05, 0.2])
 _DEEP_SHARE = 4  # Deep searches need fewer queries, since each one averages more neighbours.
+_THINNING = 7
 _FEWEST_MISSES = 4  # A recall that expects fewer misses than this in the sample cannot be told from 1.
 _COST_STEP, _COST_STEPS = 16, 1 << 14
 _FEWEST_QUERIES, _COSTED_QUERIES = 16, 256
 
 # Limits are raised, against kinds of query that no sample foresees, for as long as that is cheap: while ordinary
 # queries scan fewer rows than under a fixed nprobe, and up to a third more than they need.
-_OF_FIXED, _OF_NEEDED = 0.97, 4 / 3
+_OF_FIXED, _OF_NEEDED = 0.97, (1.02, 1.33)
 
 
 class Margin(NamedTuple):
@@ -36,7 +38,7 @@ class Margin(NamedTuple):
 
 _GIVEN = Margin(0.01, 3, 0.5)
 _STORED = _GIVEN._replace(optimism=1.07)  # Rows that trained the centroids miss less than unseen queries do.
-_HARD = Margin(0.02, 2, -0.5)
+_HARD = Margin(0.02, 3, -0.25)
 _TOPIC = Margin(0.015, 2, 0, 1.1)  # One topic can be harder than the mean of many.
 _NONE = Margin(0, 0, 0)
 
@@ -74,16 +76,17 @@ class Trial(NamedTuple):
 
 
 def _truths(storage: Storage, panel: Panel) -> list[Truth]:
-    """One for each of `DEPTHS`."""
-    shallow = panels.true_neighbours(storage, panel, DEPTHS[1])
-    deep = panels.true_neighbours(storage, panel.first(len(panel.routed.queries) // _DEEP_SHARE + 1), DEPTHS[2])
-    return [shallow, shallow, deep]
+    """A shallow one, and a deep one of fewer queries."""
+    shallow = panels.true_neighbours(storage, panel, _JUDGED_DEPTH)
+    deep = panels.true_neighbours(storage, panel.first(len(panel.routed.queries) // _DEEP_SHARE + 1), DEPTHS[-1])
+    return [shallow, deep]
 
 
 def _trials(storage: Storage, truths: list[Truth], margin: Margin) -> list[Trial]:
-    """But for a depth at which too few of the queries have neighbours to go by."""
+    """One for each of `DEPTHS`, but for a depth at which too few of the queries have neighbours to go by."""
     trials = []
-    for k, truth in zip(DEPTHS, truths, strict=True):
+    for k in DEPTHS:
+        truth = truths[k > _JUDGED_DEPTH]
         if len(truth.cells) >= _FEWEST_QUERIES:
             wanted_rows, most = (
                 first_rows(k, storage.count / storage.partition.nlist) + truth.left_out,
@@ -94,13 +97,14 @@ def _trials(storage: Storage, truths: list[Truth], margin: Margin) -> list[Trial
     return trials
 
 
-def _new_topic_trials(storage: Storage, truths: list[Truth], seed: int) -> list[Trial]:
-    """The neighbours are not really in their new cells, so the true k-th key stands in for the first round's."""
-    counts = (panels.HARD_QUERIES, panels.HARD_QUERIES // _DEEP_SHARE)
-    shallow, deep = (
-        panels.as_new_topic(storage, truth.first(n), seed) for truth, n in zip(truths[1:], counts, strict=True)
-    )
-    trials = _trials(storage, [shallow, shallow, deep], _TOPIC)
+def _new_topic_trials(storage: Storage, deep: Truth, seed: int) -> list[Trial]:
+    """A topic that has just begun is sparse, so shallow searches get only some of the neighbours.
+
+    They are not really in their new cells, so the true k-th key stands in for the first round's.
+    """
+    step = _THINNING if storage.partition.metric.is_distance else 1
+    dense, some = panels.as_new_topic(storage, deep, seed), np.s_[:, step - 1 :: step]
+    trials = _trials(storage, [dense._replace(cells=dense.cells[some], keys=dense.keys[some]), dense], _TOPIC)
     return [trial._replace(worst=trial.truth.keys[:, trial.k - 1]) for trial in trials]
 
 
@@ -137,7 +141,7 @@ def _table(allowed: RowSet, rule: Rule, trials: list[Trial], insured: bool) -> D
         if own := [trial for trial in trials if trial.k == depth]:
             row[:] = np.max([trial.limits(trial.scores(allowed, rule)) for trial in own], axis=0)
             costs = Costs(allowed, own[0].scores(allowed, rule))
-            spent = np.minimum(_OF_FIXED * _fixed_nprobe_costs(allowed, own[0]), _OF_NEEDED * costs.at(row))
+            spent = np.clip(_OF_FIXED * _fixed_nprobe_costs(allowed, own[0]), *np.outer(_OF_NEEDED, costs.at(row)))
             row[:] = np.maximum(row, costs.limit_for(spent * insured))
     return table
 
@@ -145,21 +149,20 @@ def _table(allowed: RowSet, rule: Rule, trials: list[Trial], insured: bool) -> D
 def _cost(allowed: RowSet, rule: Rule, trials: list[Trial]) -> float:
     """Of the first trial's queries, at limits that serve them all."""
     limits = np.max([trial.limits(trial.scores(allowed, rule))[_JUDGED_MISSES] for trial in trials], axis=0)
-    return float(np.log(Costs(allowed, trials[0].scores(allowed, rule)).at(limits)).sum())
+    return float(np.exp(np.log(Costs(allowed, trials[0].scores(allowed, rule)).at(limits)).mean()))
 
 
-def _cheapest_shape(allowed: RowSet, spreads: Floats, trials: list[Trial]) -> Rule:
-    """The softness first, and then the lean."""
-    judged = [trial for trial in trials if trial.k == _JUDGED_DEPTH]
-    costs: dict[Rule, float] = {}
+def _cheapest_rule(allowed: RowSet, spreads: Floats, trials: list[Trial]) -> Rule:
+    """Tries one setting at a time."""
+    judged, best = [trial for trial in trials if trial.k == _JUDGED_DEPTH], Shape(1 / 32, 0.0, 1.0)
 
-    def cheapest_with(shapes: list[tuple[float, float]]) -> Rule:
-        rules = [Rule(spreads, 0, 0, *shape) for shape in shapes]
-        costs.update({rule: _cost(allowed, rule, judged) if judged else 0.0 for rule in rules})
-        return min(costs, key=costs.__getitem__)
+    @cache
+    def cost(shape: Shape) -> float:
+        return _cost(allowed, Rule(spreads, 0, 0, shape), judged) * (_UNWARY_COST if shape.wariness < 1 else 1)
 
-    softness = cheapest_with([(softness, 0.0) for softness in _SOFTNESSES]).softness
-    return cheapest_with([(softness, lean) for lean in _LEANS])
+    for name, values in _OTHER_SETTINGS.items() if judged else ():
+        best = min([best, *(best._replace(**{name: value}) for value in values)], key=cost)
+    return Rule(spreads, 0, 0, best)
 
 
 def _spreads(storage: Storage) -> Floats:
@@ -180,11 +183,11 @@ def fit_limits(storage: Storage, seed: int, given: Floats | None, given_suffice:
     stored = panels.of_stored_rows(storage, seed)
     like_rows, margin = _truths(storage, stored), _GIVEN if given_suffice else _HARD
     own = [] if given is None else _trials(storage, _truths(storage, panels.of_given_queries(storage, given)), margin)
-    every = _trials(storage, like_rows, _STORED) + own + _new_topic_trials(storage, like_rows, seed)
+    every = _trials(storage, like_rows, _STORED) + own + _new_topic_trials(storage, like_rows[1], seed)
     every += _trials(storage, _truths(storage, panels.of_missing_topics(stored, seed)), _TOPIC)
     for panel in panels.of_hard_queries(storage, stored, seed):
         every += _trials(storage, _truths(storage, panel), _HARD)
-    shape = _cheapest_shape(allowed, spreads, own if given_suffice else every)
-    general = _table(allowed, shape, every, insured=True)
-    table = np.array([_table(allowed, shape, own, insured=False) if given_suffice else general, general])
-    return Limits(allowed.backend.asarray(spreads), shape.softness, shape.lean, table)
+    rule = _cheapest_rule(allowed, spreads, own if given_suffice else every)
+    general = _table(allowed, rule, every, insured=True)
+    table = np.array([_table(allowed, rule, own, insured=False) if given_suffice else general, general])
+    return Limits(allowed.backend.asarray(spreads), rule.shape, table)

@@ -12,7 +12,7 @@ from ivfkit.search.exact import PAIR_BYTES, search_exact
 from ivfkit.search.rounds import Routed, first_round, scan_cells
 from ivfkit.storage.base import Storage
 
-STORED_QUERIES, HARD_QUERIES = 768, 192
+STORED_QUERIES, HARD_QUERIES = 768, 256
 _COPY_ALLOWANCES = (4, 40, 400)
 _MOST_HIDDEN_SHARE = 0.12
 _HIDDEN = np.float32(np.inf)
@@ -35,9 +35,6 @@ class Truth(NamedTuple):
     keys: Floats
     copies: Floats  # (queries, 2): the least and greatest key of the rows left out.
     left_out: np.ndarray  # How many those are.
-
-    def first(self, count: int) -> "Truth":
-        return Truth._make([self.routed.take(slice(count)), *(field[:count] for field in self[1:])])
 
     def kth_key(self, found: Found, k: int) -> Floats:
         keys = to_host(found.keys)

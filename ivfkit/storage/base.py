@@ -76,6 +76,9 @@ class Storage(Protocol):
     def allowing(self, ids: Longs) -> RowSet:
         """The rows among these distinct ids."""
 
+    def allowing_again(self, earlier: RowSet, allows: Callable[[Longs], np.ndarray]) -> RowSet | None:
+        """The same, from an earlier value's answer and a test of ids, or None if that would save nothing."""
+
     def holds_any(self, ids: Longs) -> bool: ...
 
     def cells_of(self, ids: Longs) -> Ints:

@@ -103,13 +103,13 @@ def _note_squares(entries: Floats, listed: Ints, squares: Floats, radii: Floats)
         radii[listed[1, i]] = max(radii[listed[1, i]], np.sqrt(squares[i]))
 
 
-_UNSORTED = np.zeros(0, np.int32)
+_NONE = np.zeros(0, np.int32)
 
 
 def list_by_cell(entries: Ints, starts: Ints) -> Ints:
     """The slots, cells, positions and numbers within `entries` of some rows, in order of cell if there are many."""
     listed = np.empty((4, len(entries)), np.int32)
-    _list_by_cell(entries, starts, listed, np.zeros(len(starts), np.int32) if len(entries) > len(starts) else _UNSORTED)
+    _list_by_cell(entries, starts, listed, np.zeros(len(starts), np.int32) if len(entries) > len(starts) else _NONE)
     return listed
 
 
@@ -129,6 +129,8 @@ class Ledger(NamedTuple):
     buckets: Ints
     used: int
     version: int  # How many changes have removed rows.
+    removals: Ints = _NONE  # The numbers of those rows, in order,
+    removed: int = 0  # and how many there are.
 
     @classmethod
     def of_free_slots(cls, slots: np.ndarray) -> Ledger:
@@ -141,6 +143,13 @@ class Ledger(NamedTuple):
         added = np.zeros((len(slots), 5), np.int32)
         added[:, SLOT] = slots
         return self._replace(entries=np.concatenate([self.entries[:at], added, self.entries[at:]]))
+
+    def after_removing(self, numbers: Ints) -> Ledger:
+        """The next version, for rows that have been marked with it."""
+        end = self.removed + len(numbers)
+        removals = self.removals if end <= len(self.removals) else np.resize(self.removals, 2 * end)
+        removals[self.removed : end] = numbers
+        return Ledger(self.entries, self.buckets, self.used, self.version + 1, removals, end)
 
     def next_slots(self, count: int) -> Ints:
         return self.entries[self.used : self.used + count, SLOT].copy()
@@ -156,9 +165,9 @@ class Ledger(NamedTuple):
 
     def entered(self, ids: Longs, cells: Ints, sizes: Ints, room: Ints) -> tuple[Ledger, bool]:
         """With the rows of the next slots at the ends of `cells`, whose `sizes` grow. Also whether they fit."""
-        entries, buckets, used, version = self
+        entries, buckets, used, version, removals, removed = self
         if 5 * (buckets.item(-1) + len(cells)) > 4 * (len(buckets) - 1):
             buckets = _empty_buckets(len(entries))
             _insert_present(entries[:used], buckets, version, ids)
         fits = _enter(entries, buckets, used, ids, cells, sizes, room)
-        return Ledger(entries, buckets, used + len(cells), version), fits
+        return Ledger(entries, buckets, used + len(cells), version, removals, removed), fits

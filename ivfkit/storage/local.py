@@ -27,9 +27,10 @@ from ivfkit.inputs.precision import check_rounding
 from ivfkit.inputs.rows import Rows
 from ivfkit.storage.base import MAX_ROWS, Fit, NewRows, RowSet, Storage
 from ivfkit.storage.cells import CellLayout
+from ivfkit.storage.filtered import FilteredRows
 from ivfkit.storage.ledger import CELL, PLACE, REMOVED_AT, SLOT, SQUARE, Ledger, list_by_cell, note_squares
 from ivfkit.storage.partition import Partition
-from ivfkit.storage.row_sets import AllRows, FilteredRows, StoredRows
+from ivfkit.storage.row_sets import AllRows, StoredRows
 from ivfkit.storage.row_store import RowStore
 
 _MOST_UNUSED_SHARE, _ALWAYS_TOLERATED_ROWS = 16, 1024
@@ -106,13 +107,17 @@ class LocalStorage:
             self.partition.metric.key, self.partition.centroids, spans, layout.blocks, self.store.source, ledger.version
         )
         self.backend.finish()
-        return AllRows(self.partition, eligible, radii, table, StoredRows(self.store, ledger, generation))
+        return AllRows(
+            self.partition, eligible, radii, table, StoredRows(self.store, ledger, layout.starts, generation)
+        )
 
     def allowing(self, ids: Longs) -> RowSet:
         numbers = self._numbers_of(ids)
-        entries = self._filing.ledger.entries[numbers[numbers >= 0]]
-        positions = self._filing.layout.positions(entries[:, CELL], entries[:, PLACE])
-        return FilteredRows(self.all_rows, entries[:, SLOT].copy(), entries[:, CELL].copy(), positions)
+        return FilteredRows.of(self.all_rows, numbers[numbers >= 0])
+
+    def allowing_again(self, earlier: RowSet, allows: Callable[[Longs], np.ndarray]) -> RowSet | None:
+        assert isinstance(earlier, FilteredRows)
+        return earlier.brought_to(self.all_rows, allows)
 
     def _numbers_of(self, ids: Longs) -> Ints:
         return self._filing.ledger.find(self.store.host_ids, ids)[0]
@@ -195,7 +200,7 @@ class LocalStorage:
         marks[self.backend.asarray(layout.positions(cells, places))] = version
         removed = np.bincount(cells, minlength=len(filing.sizes)).astype(np.int32)
         removed += 0 if filing.removed is None else filing.removed
-        filing = filing._replace(ledger=ledger._replace(version=version), removed=removed)
+        filing = filing._replace(ledger=ledger.after_removing(numbers), removed=removed)
         return LocalStorage(self.partition, self.store, filing, self.count - len(numbers))
 
     def with_rows(self, rows: Rows, ids: Longs, progress: bool | None) -> LocalStorage:

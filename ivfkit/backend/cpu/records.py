@@ -44,6 +44,7 @@ class RuleRecord(Protocol):
     limit: int
     softness: float
     lean: float
+    wariness: float
 
 
 class Job(Protocol):

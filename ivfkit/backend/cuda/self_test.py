@@ -17,7 +17,7 @@ from ivfkit.backend.cuda.assign import several_origins
 from ivfkit.backend.cuda.source import STEP_COMPONENTS, Variant
 from ivfkit.backend.errors import DeviceError
 from ivfkit.backend.packing import Centroids, Groups, no_results, packed_table
-from ivfkit.backend.stopping import Rule
+from ivfkit.backend.stopping import Rule, Shape
 from ivfkit.backend.table import RowSource, page_addresses
 from ivfkit.backend.tally import SUMS_AT, FixedPoint, Report, objective_of
 
@@ -126,7 +126,7 @@ class _Problem:
             np.where(_SIZES, self.keys[:9, :4], np.inf).argmin(1),
         )
         for limit, expected in ((2**29, np.ones(count, bool)), (-(2**29), cells == nearest[:, None])):
-            found = backend.search(origins, table, queries[:9], Rule(spreads, 9, limit, 1e-9, 0), 5)[0]
+            found = backend.search(origins, table, queries[:9], Rule(spreads, 9, limit, Shape(1e-9, 0, 1)), 5)[0]
             self.expect_best("a search for a recall", found.keys, found.ids, expected)
 
         table.blocks.bases[: _SIZES[0] : 2] = np.inf  # A filter.

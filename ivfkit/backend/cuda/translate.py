@@ -36,7 +36,7 @@ def to_cuda(function: Callable[..., object]) -> str:
             case ast.Call(ast.Attribute(viewed, "view")):
                 return f"__float_as_int({text(viewed)})"
             case ast.Call(called, arguments):
-                return f"{_CALLS[ast.unparse(called)]}({', '.join(map(text, arguments))})"
+                return f"{_CALLS.get(name := ast.unparse(called), name)}({', '.join(map(text, arguments))})"
         raise SyntaxError(f"{function.__name__} holds {node}, which has no form in CUDA")
 
     def kind(annotation: ast.expr | None) -> str:
