@@ -67,8 +67,8 @@ def _after_each_add(case: str, index: ivfkit.IVFIndex, rows: np.ndarray, is_filt
     """Over enough adds to take in a calibration."""
     allow = index.select(range(0, 200_000, 2)) if is_filtered else None
     index.search(rows[0], allow=allow)
-    searching = race(lambda: [index.search(row, allow=allow) for row in rows], repeats=1)[0]
+    searching = race(lambda: [index.search(-row, allow=allow) for row in rows], repeats=1)[0]
     twin = index.to("cpu")
     adding = race(lambda: [twin.add(row) for row in rows], repeats=1)[0]
-    both = race(lambda: [(index.add(row), index.search(row + 1, allow=allow)) for row in rows], repeats=1)[0]
+    both = race(lambda: [(index.add(row), index.search(-row, allow=allow)) for row in rows], repeats=1)[0]
     report(case, both / len(rows), "apart", (searching + adding) / len(rows), 1 / 2)

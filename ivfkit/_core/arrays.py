@@ -124,7 +124,7 @@ def full_like(template: Array, shape: tuple[int, ...], value: float) -> Array:
 def address(array: Array | None) -> int:
     if array is None:
         return 0
-    return int(array.__array_interface__["data"][0] if isinstance(array, np.ndarray) else array.data.ptr)
+    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
 
 
 def to_host(array: Array) -> np.ndarray:

@@ -42,7 +42,7 @@ class RowSet(ABC):
     @cached
     def effective_cells(self) -> float:
         """How many even cells would spread the eligible rows as widely."""
-        return float(1 / ((self.eligible / self.count) ** 2).sum())
+        return self.count**2 / float(self.eligible.dot(self.eligible))
 
     @abstractmethod
     def scan(self, queries: Floats, probes: Longs | None, keys: Floats, ids: Longs) -> Longs:

@@ -8,10 +8,9 @@ from collections.abc import Callable
 import numpy as np
 
 from ivfkit._core.arrays import Floats, Ints, Longs
-from ivfkit._core.cached import cached
 from ivfkit.backend.caching import cached_when_finished
 from ivfkit.backend.packing import Groups
-from ivfkit.backend.table import BLOCK_ROWS, Table
+from ivfkit.backend.table import BLOCK_ROWS, Blocks, Table
 from ivfkit.storage.base import RowSet
 from ivfkit.storage.ledger import CELL, PLACE, REMOVED_AT, SLOT
 from ivfkit.storage.row_sets import AllRows
@@ -36,15 +35,13 @@ class FilteredRows(RowSet):
         is_allowed[numbers] = True
         return cls(whole, is_allowed, np.bincount(entries[numbers, CELL], minlength=whole.partition.nlist))
 
-    @cached
+    @cached_when_finished
     def table(self) -> Table:
         whole = self._whole.table
         if self._is_narrow:
             return self._own_codes
         spans = whole.spans._replace(eligible=self.backend.asarray(self.eligible.astype(np.int32)))
-        blocks = dataclasses.replace(whole.blocks, bases=self._masked_bases)
-        self.backend.finish()
-        return Table(whole.key, whole.origins, spans, blocks, whole.source, whole.version)
+        return Table(whole.key, whole.origins, spans, self._masked_blocks, whole.source, whole.version)
 
     def scan(self, queries: Floats, probes: Longs | None, keys: Floats, ids: Longs) -> Longs:
         return self.backend.scan(self._one_cell if probes is None else self.table, queries, probes, keys, ids)
@@ -69,10 +66,11 @@ class FilteredRows(RowSet):
         return self._whole.as_one_cell(self._entries()[:, SLOT].copy())
 
     @cached_when_finished
-    def _masked_bases(self) -> Floats:
-        bases = self.backend.xp.full_like(self._whole.table.blocks.bases, np.inf)
+    def _masked_blocks(self) -> Blocks:
+        blocks = self._whole.table.blocks
+        bases = self.backend.xp.full_like(blocks.bases, np.inf)
         self._unmask(bases, self._entries())
-        return bases
+        return dataclasses.replace(blocks, bases=bases)
 
     def _unmask(self, bases: Floats, entries: Ints) -> None:
         positions = self.backend.asarray(self._whole.stored.starts[entries[:, CELL]] * BLOCK_ROWS + entries[:, PLACE])
@@ -90,7 +88,7 @@ class FilteredRows(RowSet):
         passing = is_allowed[then.ledger.used : ledger.used] = allows(now.store.host_ids[added[:, SLOT]])
         added, removed = added[passing], ledger.removals[then.ledger.removed : ledger.removed]
         if len(added):
-            np.add.at(eligible, added[:, CELL], 1)
+            eligible += np.bincount(added[:, CELL], minlength=len(eligible))
         if len(removed):
             removed = removed[is_allowed[removed]]
             np.subtract.at(eligible, ledger.entries[removed, CELL], 1)
@@ -98,16 +96,16 @@ class FilteredRows(RowSet):
         later, built = FilteredRows(whole, is_allowed, eligible), dict(vars(self))
         if not len(added) and not len(removed):
             vars(later).update({name: built[name] for name in ("_own_codes", "_one_cell") if name in built})
-        if "_masked_bases" in built and whole.table.blocks is self._whole.table.blocks:
+        if "_masked_blocks" in built and whole.table.blocks is self._whole.table.blocks:
             self._follow_moves(whole)
             if len(added):
-                later._unmask(self._masked_bases, added)
-            vars(later)["_masked_bases"] = self._masked_bases
+                later._unmask(self._masked_blocks.bases, added)
+            vars(later)["_masked_blocks"] = self._masked_blocks
         return later
 
     def _follow_moves(self, whole: AllRows) -> None:
         """Copy the mask of each cell that has moved. No earlier value looks where it goes."""
-        before, after, bases = self._whole.stored.starts, whole.stored.starts, self._masked_bases
+        before, after, bases = self._whole.stored.starts, whole.stored.starts, self._masked_blocks.bases
         for cell in np.flatnonzero(before != after) if after is not before else ():
             source, target = int(before[cell]) * BLOCK_ROWS, int(after[cell]) * BLOCK_ROWS
             size = int(self._whole.table.spans.host_sizes[cell])
