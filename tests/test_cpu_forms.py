@@ -5,6 +5,7 @@ import pytest
 from llvmlite import ir
 
 from ivfkit.backend.cpu import dot, simd
+from tests.fingerprint import assert_true_products
 from tests.reference import filled, normal, run_python
 
 
@@ -31,16 +32,39 @@ def test_each_dot_product_form_that_this_cpu_can_run(form, tmp_path):
     assert run_python(code, NUMBA_CACHE_DIR=str(tmp_path)).stdout.strip() == code_bytes()
 
 
+@pytest.mark.parametrize("form", dot.runnable_forms(), ids=lambda form: type(form).__name__)
+def test_a_form_multiplies_every_pair_of_codes_exactly(form):
+    assert_true_products(form)
+
+
+@pytest.fixture
+def every_target():
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+LINUX_ARM, APPLE = "aarch64-unknown-linux-gnu", "arm64-apple-darwin23.0.0"
+
+
 @pytest.mark.parametrize(
-    ("form", "cpu", "instruction"), [(dot.Vnni(), "znver4", "vpdpbusd"), (dot.Avx2(), "haswell", "vpmaddubsw")]
+    ("triple", "cpu", "features", "form", "instruction"),
+    [
+        ("x86_64-linux-gnu", "znver4", "+avx2,+avx512vnni", dot.Vnni(), "vpdpbusd"),
+        ("x86_64-linux-gnu", "haswell", "+avx2,-avx512vnni", dot.Avx2(), "vpmaddubsw"),
+        (LINUX_ARM, "neoverse-n1", "+neon", dot.Sdot(), "\tsdot"),
+        (LINUX_ARM, "neoverse-v1", "+neon,+sve", dot.Usdot(), "\tusdot"),
+        (LINUX_ARM, "generic", "+dotprod", dot.Sdot(), "\tsdot"),
+        (LINUX_ARM, "cortex-a72", "+neon", dot.Portable(), "mul"),
+        (APPLE, "apple-m1", "", dot.Sdot(), "\tsdot"),
+        (APPLE, "apple-m2", "", dot.Usdot(), "\tusdot"),
+    ],
 )
-def test_the_x86_forms_select_their_instructions(form, cpu, instruction):
+def test_a_cpu_gets_its_form_and_the_form_its_instruction(every_target, triple, cpu, features, form, instruction):
+    assert dot.forms_for(triple, cpu, features)[0] == form
     kind, module = simd.Vector(simd.I32, form.lanes), ir.Module()
     function = ir.Function(module, ir.FunctionType(kind, [kind] * 3), "step")
     code = simd.Code(ir.IRBuilder(function.append_basic_block()))
     code.builder.ret(form.widen(form.step(*(simd.Value(code, argument) for argument in function.args))).raw)
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
     parsed = llvm.parse_assembly(str(module))
     parsed.verify()
-    assert instruction in llvm.Target.from_triple("x86_64-linux-gnu").create_target_machine(cpu).emit_assembly(parsed)
+    assert instruction in llvm.Target.from_triple(triple).create_target_machine(cpu, features).emit_assembly(parsed)

@@ -9,9 +9,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+import llvmlite.binding as llvm
+from llvmlite import ir
 from numba.core.registry import cpu_target
 
-from ivfkit.backend.cpu.simd import F32, I8, I16, I32, Value, Vector
+from ivfkit.backend.cpu.simd import F32, I8, I16, I32, Code, Value, Vector
 from ivfkit.backend.table import LONGEST_HALF_RUN, RUN_WORDS
 
 
@@ -76,6 +78,34 @@ class Avx2(Portable):
         return total.code.call("llvm.x86.avx2.pmadd.wd", total.kind, total.view(narrow), total.code.value(1, narrow))
 
 
+def _on_neon(instruction: str, total: Value, rows: Value, query: Value) -> Value:
+    """A register holds four rows, so a vector of eight takes two instructions."""
+    name, sums, codes = f"llvm.aarch64.neon.{instruction}.v4i32.v16i8", Vector(I32, 4), Vector(I8, 16)
+    low, high = (
+        total.code.call(name, sums, total.pick(half), rows.pick(half).view(codes), query.pick(half).view(codes))
+        for half in (range(4), range(4, 8))
+    )
+    return low.pick(range(8), high)
+
+
+@dataclass(frozen=True)
+class Usdot(Portable):
+    def step(self, total: Value, rows: Value, query: Value) -> Value:
+        return _on_neon("usdot", total, rows, query)
+
+
+@dataclass(frozen=True)
+class Sdot(Portable):
+    """Both factors must be signed, so the rows' 128 is taken off as they are read, and sums start from zero."""
+
+    def start(self, code_sums: Value) -> Value:
+        return code_sums.code.value(0, I32)
+
+    def step(self, total: Value, rows: Value, query: Value) -> Value:
+        signed = rows.view(Vector(I8, 4 * self.lanes)) + -128
+        return _on_neon("sdot", total, signed.view(rows.kind), query)
+
+
 @dataclass(frozen=True)
 class Dense(Portable):
     """Words are float32 components: for rows too short to gain from 8-bit codes."""
@@ -88,8 +118,31 @@ class Dense(Portable):
         return total.view(Vector(F32, self.lanes))
 
 
+def _arm_assembly(triple: str, cpu: str, features: str) -> list[str]:
+    """The words of what LLVM makes of two plain dot products, one signed and one mixed.
+
+    On Arm a CPU's name implies most of its features, and the list leaves them out. An instruction
+    that is named but absent would abort the process, so LLVM is left to choose them here.
+    """
+    module = ir.Module()
+    for extension in ("sext", "zext"):
+        function = ir.Function(module, ir.FunctionType(I32, [Vector(I8, 16)] * 2), extension)
+        code = Code(ir.IRBuilder(function.append_basic_block()))
+        row, query = (Value(code, argument) for argument in function.args)
+        products = row.convert(extension, I32) * query.convert("sext", I32)
+        code.builder.ret(code.call("llvm.vector.reduce.add.v16i32", I32, products).raw)
+    machine = llvm.Target.from_triple(triple).create_target_machine(cpu, features)
+    return machine.emit_assembly(llvm.parse_assembly(str(module))).replace(".", " ").split()
+
+
+def forms_for(triple: str, cpu: str, features: str) -> list[Portable]:
+    """The 8-bit forms that an LLVM target can run, best first."""
+    if triple.startswith(("aarch64", "arm64")):
+        present, needs = _arm_assembly(triple, cpu, features), {"usdot": Usdot(), "sdot": Sdot()}
+    else:
+        present, needs = features.split(","), {"+avx512vnni": Vnni(), "+avx2": Avx2()}
+    return [form for sign, form in needs.items() if sign in present] + [Portable()]
+
+
 def runnable_forms() -> list[Portable]:
-    """The 8-bit forms that Numba's target can run, fastest first."""
-    features = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
-    needs = {"+avx512vnni": Vnni(), "+avx2": Avx2()}
-    return [form for feature, form in needs.items() if feature in features] + [Portable()]
+    return forms_for(*cpu_target.target_context.codegen().magic_tuple())
