@@ -1,19 +1,18 @@
-"""How Numba code is compiled and cached."""
+"""How Numba code is compiled."""
 
-import hashlib
 import os
-import sys
-import threading
-from collections.abc import Callable
-from functools import cache, wraps
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
 from typing import TypeVar
 
 import numba
 from numba import types
-from numba.core import event
+from numba.core import config
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import register_jitable
+
+from ivfkit._core.compile_cache import DiskCache
 
 # Nothing compiled allocates, so reference counts would only cost atomic instructions.
 _OPTIONS: dict[str, object] = {"_nrt": False, "error_model": "numpy"}
@@ -38,35 +37,22 @@ def writes(dtype: types.Type, ndim: int = 1) -> types.Array:
     return types.Array(dtype, ndim, "C")
 
 
-@cache
-def _source_digest() -> str:
-    package = Path(__file__).parents[1]
-    sources = sorted(path for folder in ("_core", "backend", "backend/cpu") for path in (package / folder).glob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
-
-
-class _CompileNotice(event.Listener):
-    """Explains the pause, once, when the disk cache has no answer."""
-
-    pending = threading.Lock()
-
-    def on_start(self, started: event.Event) -> None:
-        if self.pending.acquire(blocking=False):
-            print("ivfkit: compiling for this CPU; later runs use the cached code.", file=sys.stderr)
-
-    def on_end(self, ended: event.Event) -> None:
-        pass
+@contextmanager
+def _jit_enabled() -> Iterator[None]:
+    """NUMBA_DISABLE_JIT is for debugging the caller's functions. Ours use raw addresses, and cannot run as Python."""
+    with global_compiler_lock:
+        config.reload_config()  # Or the compiler would, and undo this.
+        setting, config.DISABLE_JIT = config.DISABLE_JIT, 0
+        try:
+            yield
+        finally:
+            config.DISABLE_JIT = setting
 
 
 def _compile(function: Callable[..., _Result], argument_types: tuple[types.Type, ...]) -> Callable[..., _Result]:
-    # Numba notices edits to the function's own file only, but names cache files after this.
-    function.__qualname__ = f"{function.__name__}_{_source_digest()}"
-    dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
-    try:
-        dispatcher.enable_caching()
-    except RuntimeError:
-        print("ivfkit: no writable cache folder; set NUMBA_CACHE_DIR.", file=sys.stderr)
-    with event.install_listener("numba:compile", _CompileNotice()):
+    with _jit_enabled():
+        dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+        dispatcher._cache = DiskCache(function)
         dispatcher.compile(argument_types)
     dispatcher.disable_compile()
     return dispatcher
