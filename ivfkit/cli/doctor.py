@@ -7,7 +7,8 @@ from importlib import metadata
 
 import ivfkit
 from ivfkit import backend as backends
-from ivfkit.backend.cpu import screen, threads
+from ivfkit._core import compile_cache
+from ivfkit.backend.cpu import screen, thread_limits
 
 _TYPICAL_DIM = 128
 
@@ -23,8 +24,9 @@ def diagnose() -> dict[str, object]:
     return {
         "device": backend.name,
         "reason": reason,
-        "cpu_threads": threads.thread_count(),
+        "cpu_threads": thread_limits.of_process(),
         "cpu_instructions": type(screen.FORM).__name__.lower(),
+        "compile_cache": os.pathsep.join(map(str, compile_cache.folders())),
         "ivfkit": ivfkit.__version__,
         "python": platform.python_version(),
         **{name: metadata.version(name) for name in ("numpy", "numba")},

@@ -1,8 +1,11 @@
 """A neighbours graph for scikit-learn's t-SNE, DBSCAN, Isomap and spectral clustering."""
 
+from contextlib import AbstractContextManager
+from numbers import Integral
 from typing import Self
 
 import numpy as np
+from joblib.parallel import get_active_backend
 from numpy.typing import ArrayLike
 from scipy.sparse import csr_matrix
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
@@ -12,6 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 from ivfkit import backend as backends
 from ivfkit._core.arguments import one_of, whole_number
 from ivfkit._core.arrays import Array, as_array, to_host
+from ivfkit.backend.cpu import thread_limits
 from ivfkit.estimators.updating import updated
 from ivfkit.estimators.validation import RandomState, checked_matrix, choose_offset, seed_from
 from ivfkit.index.building import build
@@ -30,7 +34,8 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
         metric: "euclidean" (also "minkowski" or "l2"), "sqeuclidean" or "cosine".
         recall: The mean recall to reach; 1 is exact.
         nlist, random_state, device: As for `build`.
-        algorithm, leaf_size, p, metric_params, n_jobs: Accepted without effect, except that p must be 2.
+        n_jobs: The most CPU threads; -1 is all, and -2 all but one. None is that of `joblib.parallel_config`, or all.
+        algorithm, leaf_size, p, metric_params: Accepted without effect, except that p must be 2.
     """
 
     def __init__(
@@ -49,7 +54,17 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
         if (self.metric == "minkowski" and self.p != 2) or self.metric_params:
             raise ValueError("only p=2 is supported, with no metric_params")
         metric = "cosine" if one_of("metric", self.metric, _METRICS) == "cosine" else "l2"
-        return updated(self, lambda draft: draft._fit(X, metric))
+        with self._threads():
+            return updated(self, lambda draft: draft._fit(X, metric))
+
+    def _threads(self) -> AbstractContextManager[None]:
+        jobs = get_active_backend()[1] if self.n_jobs is None else self.n_jobs
+        if jobs is None:
+            return thread_limits.at_most(None)
+        if not isinstance(jobs, Integral) or jobs == 0:
+            raise ValueError(f"n_jobs must be None or an integer other than 0, not {jobs!r}")
+        count = int(jobs)
+        return thread_limits.at_most(count if count > 0 else max(1, thread_limits.cores() + 1 + count))
 
     def _fit(self, X: ArrayLike, metric: str) -> None:
         rows = self._rows(X, reset=True)
@@ -75,10 +90,10 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
         if k + (X is None) > self.n_samples_fit_:
             raise ValueError(f"{k} neighbours are needed, but n_samples_fit = {self.n_samples_fit_}")
         own = np.arange(self.n_samples_fit_)
-        rows = Rows(self.index_.get(own)) if X is None else self._rows(X, reset=False)
-        found = self.index_.search(
-            rows.array if X is None else self._shifted(rows), k + (X is None), recall=self.recall
-        )
+        with self._threads():
+            rows = Rows(self.index_.get(own)) if X is None else self._rows(X, reset=False)
+            queries = rows.array if X is None else self._shifted(rows)
+            found = self.index_.search(queries, k + (X is None), recall=self.recall)
         distances, ids = map(to_host, found)
         if X is None:
             others = ids != own[:, None]

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from queue import SimpleQueue
 
+from ivfkit.backend.cpu import thread_limits
+
 # Costs are in rough nanoseconds.
 _WORTH_A_THREAD = 150_000
 _LONGEST_PIECE = 250_000_000  # Compiled code cannot be interrupted, so it must return this often.
@@ -26,11 +28,13 @@ if hasattr(os, "register_at_fork"):
 
 @cache
 def thread_count() -> int:
-    for name in ("NUMBA_NUM_THREADS", "OMP_NUM_THREADS"):
-        outermost = os.environ.get(name, "").split(",")[0].strip()
-        if outermost.isdigit() and int(outermost) > 0:
-            return int(outermost)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The process's limit as of the last job that was large enough to share, since small calls cannot afford to ask."""
+    return thread_limits.of_process()
+
+
+def _threads_now() -> int:
+    thread_count.cache_clear()
+    return thread_limits.for_caller(thread_count())
 
 
 def _serve(inbox: _Inbox) -> None:
@@ -97,7 +101,7 @@ def split(task: Callable[[slice], object], count: int, item_cost: float, most: i
         if count:
             task(slice(0, count))
         return
-    threads = max(1, min(thread_count(), count, int(count * item_cost / _WORTH_A_THREAD)))
+    threads = max(1, min(_threads_now(), count, int(count * item_cost / _WORTH_A_THREAD)))
     longest = max(1, min(most or count, int(_LONGEST_PIECE / item_cost)))
     length = -(-count // (-(-count // (longest * threads)) * threads))
     _Job(task, iter([slice(start, start + length) for start in range(0, count, length)])).run(_helpers(threads - 1))
