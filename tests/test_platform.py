@@ -14,6 +14,7 @@ import joblib
 import numba
 import numpy as np
 import pytest
+from filelock import FileLock
 from threadpoolctl import threadpool_limits
 
 import ivfkit
@@ -330,6 +331,15 @@ def test_root_keeps_another_users_file_theirs(saved):
     os.chown(saved, NOBODY, 1234)
     save_over(saved)
     assert access(saved) == (NOBODY, 1234, 0o640)
+
+
+@needs_root
+def test_a_lock_that_root_took_does_not_shut_out_the_owner(saved):
+    os.chown(saved, NOBODY, NOBODY)
+    with FileLock(atomic.lock_file(saved.with_name("lock"), saved)):
+        pass
+    with as_nobody(), FileLock(atomic.lock_file(saved.with_name("lock"), saved)) as lock:
+        assert lock.is_locked
 
 
 @needs_root

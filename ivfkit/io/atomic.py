@@ -30,8 +30,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     mode = old.st_mode & 0o777 | 0o600 if old else 0o666  # A private file stays so even where chmod is refused.
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            if old and os.name == "posix":
-                _copy_access(target, old, file.fileno())
+            if old:
+                _copy_access(target, old, stat.S_IMODE(old.st_mode), file.fileno())
             yield file
             file.flush()
             _sync(file.fileno())
@@ -41,12 +41,23 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     _sync_folder(target.parent)
 
 
-def _copy_access(source: Path, old: os.stat_result, descriptor: int) -> None:
+def lock_file(path: Path, guarded: Path) -> Path:
+    """Create `path` for those who may write `guarded`. It stays, so one of root's own would shut them out for good."""
+    with contextlib.suppress(OSError):  # Mostly, one is there already, or there is nothing to guard yet.
+        old = guarded.stat()
+        with open(path, "xb") as file:
+            _copy_access(guarded, old, old.st_mode & 0o666 | 0o600, file.fileno())
+    return path
+
+
+def _copy_access(source: Path, old: os.stat_result, mode: int, descriptor: int) -> None:
     """As much as this user and this file system allow. The owner goes last, since only an owner may set the rest."""
+    if os.name != "posix":
+        return
     with contextlib.suppress(OSError):
         os.fchown(descriptor, -1, old.st_gid)
     with contextlib.suppress(OSError):
-        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+        os.fchmod(descriptor, mode)
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             os.setxattr(descriptor, _ACCESS_LIST, os.getxattr(source, _ACCESS_LIST))
