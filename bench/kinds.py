@@ -123,6 +123,11 @@ def slab_filter(rows: np.ndarray, queries: np.ndarray) -> Trial:
     return Trial(rows, queries, allowed=np.argsort(rows @ _normal(rows.shape[1]))[: len(rows) // 3])
 
 
+def outlier_filter(rows: np.ndarray, queries: np.ndarray) -> Trial:
+    """The longest rows, which lie in every part of the data but are typical of none."""
+    return Trial(rows, queries, allowed=np.argsort(np.linalg.norm(rows, axis=1))[-len(rows) // 10 :])
+
+
 def drift(rows: np.ndarray, queries: np.ndarray) -> Trial:
     """A third of the rows come later, from half of the data that the centroids never saw."""
     direction = rows[0] - rows[1]
@@ -144,6 +149,17 @@ def recall_of(index: ivfkit.IVFIndex, found: ivfkit.SearchResult, truth: ivfkit.
 LIKE_THE_ROWS: tuple[Kind, ...] = (ordinary, twins, loose_twins, twelve_copies, twenty_equal_units)
 UNLIKE_THE_ROWS: tuple[Kind, ...] = (
     *(excluded_topic, absent_topic, new_topic, other_modality),
-    *(noise, blends, far_out, half_blanked, disguised_rows, longer_rows, random_filter, slab_filter, drift),
+    *(
+        noise,
+        blends,
+        far_out,
+        half_blanked,
+        disguised_rows,
+        longer_rows,
+        random_filter,
+        slab_filter,
+        outlier_filter,
+        drift,
+    ),
 )
 TOLERANCES = dict.fromkeys(LIKE_THE_ROWS, 0.01) | dict.fromkeys(UNLIKE_THE_ROWS, 0.02)

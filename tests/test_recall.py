@@ -1,6 +1,7 @@
 """Recall on request, and the health of a drifting index."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -126,6 +127,27 @@ def test_near_copies_do_not_flatter_the_curve(rows, metric, times, noise):
     copies = np.tile(units[: 24_000 // times], (times, 1)) + noise / 4 * normal(24_000, 20)
     index = ivfkit.build(copies, nlist=40, metric=metric)
     assert index.tune(k=1).recall[0] <= measured(index, units[-2000:], 1, nprobe=1)[0] + 0.05
+
+
+def test_rows_lost_among_their_copies_do_not_report_full_recall():
+    index = filled(normal(30, 16, 1), np.repeat(normal(30, 16), 500, axis=0) + 1e-5 * normal(15_000, 16))
+    assert index.tune().recall[0] < 0.8
+
+
+def test_tuning_does_not_cost_a_large_k_its_recall():
+    rows = clustered_rows(41_000, 24) * np.exp(normal(41_000, 1) / 3)
+    index = ivfkit.build(rows[1000:], metric="ip")
+    index.tune(rows[:500])
+    found, truth = (index.search(rows[500:800], 1000, recall=target) for target in (0.95, 1))
+    assert kinds.recall_of(index, found, truth) >= 0.94
+
+
+def test_threads_share_one_calibration(rows, monkeypatch):
+    fits, fit_limits, index = [], calibration.fit_limits, ivfkit.build(rows)
+    monkeypatch.setattr(calibration, "fit_limits", lambda *given: fits.append(1) or fit_limits(*given))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(index.search, rows[:4]))
+    assert fits == [1]
 
 
 def test_a_search_is_exact_or_not_whatever_the_batch_and_the_filters_form(rows):

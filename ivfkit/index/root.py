@@ -1,10 +1,9 @@
 """The one reference that an index is."""
 
-import os
-import threading
 from collections.abc import Callable
 from typing import TypeVar
 
+from ivfkit._core.locks import Turns
 from ivfkit.index.state import IndexState
 
 Outcome = TypeVar("Outcome")
@@ -16,13 +15,11 @@ class Root:
 
     def __init__(self, state: IndexState) -> None:
         self.state = state
-        self._locks: dict[int, threading.Lock] = {}  # By process, since a forked child may inherit one that is held.
+        self._turns = Turns()
         self._was_cut_short = False
 
     def change(self, prepare: Prepare[Outcome]) -> Outcome:
-        lock = self._locks.get(process := os.getpid()) or self._locks.setdefault(process, threading.Lock())
-        # On one line, which leaves no point at which an exception raised by a tracer could keep the lock.
-        with lock: return self._change(prepare)  # noqa: E701  # fmt: skip
+        return self._turns.take(self._change, prepare)
 
     def _change(self, prepare: Prepare[Outcome]) -> Outcome:
         backend = self.state.storage.partition.backend

@@ -142,7 +142,8 @@ def _limits(partition: Partition, header: Header, tensors: Tensors) -> Limits:
     if not (
         shape.softness > 0
         and max(map(abs, shape)) <= 1
-        and (spreads >= 0).all()
+        and shape.wariness >= 0
+        and ((spreads >= 0) & (spreads < np.inf)).all()
         and ((abs(table) < 2**31) | (table == np.inf)).all()
     ):
         raise ValueError("the calibration is out of range")
@@ -161,7 +162,7 @@ def _calibration(storage: Storage, header: Header, tensors: Tensors) -> Calibrat
         return calibration
     start = (whole_number("period", rows, 0), whole_number("period", started, 0), real_number("period", mean_square))
     limits = _limits(partition, header, tensors) if "rule" in header else None
-    return calibration._replace(period=Period(*start, limits), first_rows=None)
+    return calibration._replace(period=Period(*start, limits))
 
 
 def state_around(storage: Storage, names: dict[int, str] | None, header: Header, tensors: Tensors) -> IndexState:

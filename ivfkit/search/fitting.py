@@ -51,6 +51,7 @@ class Trial(NamedTuple):
     last: Floats
     worst: Floats
     margin: Margin
+    deepest: int  # It binds searches from k to this.
 
     def scores(self, allowed: RowSet, rule: Rule) -> Ints:
         return cell_scores(allowed, rule, self.truth.routed, self.last, self.worst)
@@ -93,19 +94,20 @@ def _trials(storage: Storage, truths: list[Truth], margin: Margin) -> list[Trial
                 k + int(truth.left_out.max()),
             )
             last, found = first_round(storage.all_rows, truth.routed, wanted_rows, most)
-            trials.append(Trial(truth, k, last, truth.kth_key(found, k), margin))
+            trials.append(Trial(truth, k, last, truth.kth_key(found, k), margin, k))
     return trials
 
 
-def _new_topic_trials(storage: Storage, deep: Truth, seed: int) -> list[Trial]:
-    """A topic that has just begun is sparse, so shallow searches get only some of the neighbours.
+def _new_topic_trials(storage: Storage, deep: Truth, share: float, seed: int) -> list[Trial]:
+    """A young topic is sparse, so shallow trials get only some of the neighbours, and bind deep searches too.
 
     They are not really in their new cells, so the true k-th key stands in for the first round's.
     """
     step = _THINNING if storage.partition.metric.is_distance else 1
-    dense, some = panels.as_new_topic(storage, deep, seed), np.s_[:, step - 1 :: step]
+    dense, some = panels.as_new_topic(storage, deep, share, seed), np.s_[:, step - 1 :: step]
     trials = _trials(storage, [dense._replace(cells=dense.cells[some], keys=dense.keys[some]), dense], _TOPIC)
-    return [trial._replace(worst=trial.truth.keys[:, trial.k - 1]) for trial in trials]
+    trials = [trial._replace(worst=trial.truth.keys[:, trial.k - 1]) for trial in trials]
+    return [trial._replace(deepest=DEPTHS[-1]) if trial.k == _JUDGED_DEPTH else trial for trial in trials]
 
 
 class Costs:
@@ -138,7 +140,7 @@ def _table(allowed: RowSet, rule: Rule, trials: list[Trial], insured: bool) -> D
     """By depth and by misses. A depth at which nothing was measured is searched exactly."""
     table = np.full((len(DEPTHS), len(MISSES)), UNKNOWN)
     for row, depth in zip(table, DEPTHS, strict=True):
-        if own := [trial for trial in trials if trial.k == depth]:
+        if own := [trial for trial in trials if trial.k <= depth <= trial.deepest]:
             row[:] = np.max([trial.limits(trial.scores(allowed, rule)) for trial in own], axis=0)
             costs = Costs(allowed, own[0].scores(allowed, rule))
             spent = np.clip(_OF_FIXED * _fixed_nprobe_costs(allowed, own[0]), *np.outer(_OF_NEEDED, costs.at(row)))
@@ -183,7 +185,9 @@ def fit_limits(storage: Storage, seed: int, given: Floats | None, given_suffice:
     stored = panels.of_stored_rows(storage, seed)
     like_rows, margin = _truths(storage, stored), _GIVEN if given_suffice else _HARD
     own = [] if given is None else _trials(storage, _truths(storage, panels.of_given_queries(storage, given)), margin)
-    every = _trials(storage, like_rows, _STORED) + own + _new_topic_trials(storage, like_rows[1], seed)
+    every = _trials(storage, like_rows, _STORED) + own
+    for share in panels.TOPIC_SHARES:
+        every += _new_topic_trials(storage, like_rows[1], share, seed)
     every += _trials(storage, _truths(storage, panels.of_missing_topics(stored, seed)), _TOPIC)
     for panel in panels.of_hard_queries(storage, stored, seed):
         every += _trials(storage, _truths(storage, panel), _HARD)

@@ -13,8 +13,10 @@ DEPTHS = (1, 3, 10, 30, 100)
 MISSES = 2.0 ** (np.arange(-44, 1) / 4)  # Shares of the true neighbours.
 UNKNOWN = np.inf  # The limit for a recall too near 1 for the sample to tell.
 
-# A filter can leave a query far from every row, in ways that no sample foresees.
-_FILTERED_MISSES = 0.75
+# No sample foresees which rows a filter will keep, or how a search deeper than the last of `DEPTHS` will go. So they
+# are allowed only a part of the misses: the share that is kept, or was measured, to this power and within these bounds.
+_POWER, _LEAST_PART, _MOST_PART = 0.6, 0.2, 0.75
+_MOST_UNFORESEEN_MISSES = 0.05  # A low recall may rest on a few cells, which need not serve another depth.
 _RULES_KEPT = 64
 
 
@@ -27,7 +29,7 @@ def first_rows(k: int, cell_rows: float) -> int:
 class Limits:
     spreads: Floats  # On the device. As in `Rule`.
     shape: Shape
-    table: Doubles  # By whether the search is filtered, by depth and by misses.
+    table: Doubles  # For tuned queries and then for any, by depth and by misses.
     _rules: dict[tuple[int, float, float, int], Rule | None] = field(default_factory=dict, init=False)
 
     def rule(self, k: int, recall: float, eligible_share: float, cell_rows: float) -> Rule | None:
@@ -42,9 +44,11 @@ class Limits:
         return rule
 
     def _new_rule(self, k: int, recall: float, eligible_share: float, rows: int) -> Rule | None:
-        is_filtered = eligible_share < 1
-        misses = (1 - recall) * (_FILTERED_MISSES if is_filtered else 1)
+        foreseen = eligible_share * min(DEPTHS[-1] / k, 1)
+        table = self.table[int(foreseen < 1)]
+        part = min(max(foreseen**_POWER, _LEAST_PART), _MOST_PART)
+        misses = min((1 - recall) * part, _MOST_UNFORESEEN_MISSES) if foreseen < 1 else 1 - recall
         # The best k of a share of the rows lie about as far out as the best k / share of them all.
         depths = slice(bisect.bisect_right(DEPTHS, k) - 1, bisect.bisect_left(DEPTHS, k / eligible_share) + 1)
-        limit = np.interp(math.log(misses), np.log(MISSES), self.table[int(is_filtered), depths].max(axis=0), UNKNOWN)
+        limit = np.interp(math.log(misses), np.log(MISSES), table[depths].max(axis=0), UNKNOWN)
         return Rule(self.spreads, rows, math.ceil(limit), self.shape) if math.isfinite(limit) else None

@@ -14,7 +14,7 @@ from ivfkit.storage.base import Storage
 
 STORED_QUERIES, HARD_QUERIES = 768, 256
 _COPY_ALLOWANCES = (4, 40, 400)
-_MOST_HIDDEN_SHARE = 0.12
+TOPIC_SHARES = (0.025, 0.12)  # Of the cells, at most: for a small topic and a large one.
 _HIDDEN = np.float32(np.inf)
 
 
@@ -62,21 +62,21 @@ def of_stored_rows(storage: Storage, seed: int) -> Panel:
     return _panel(storage, np.random.default_rng(seed).permutation(rows), is_stored=True)
 
 
-def _in_topic(cell_keys: Floats, random: np.random.Generator) -> np.ndarray:
-    """Marks each query's nearest cells: up to an eighth of them, and never all."""
-    most = max(_MOST_HIDDEN_SHARE * cell_keys.shape[1], 1)
+def _in_topic(cell_keys: Floats, share: float, random: np.random.Generator) -> np.ndarray:
+    """Marks each query's nearest cells: up to a share of them, and never all."""
+    most = max(share * cell_keys.shape[1], 1)
     counts = np.ceil(random.uniform(0.1, 1, (len(cell_keys), 1)) * most).astype(int)
     return cell_keys < np.take_along_axis(
         np.sort(cell_keys, axis=1), np.minimum(counts, cell_keys.shape[1] - 1), axis=1
     )
 
 
-def as_new_topic(storage: Storage, truth: Truth, seed: int) -> Truth:
+def as_new_topic(storage: Storage, truth: Truth, share: float, seed: int) -> Truth:
     """As if the centroids around each query had never been trained, so that its neighbours were filed under others."""
     partition, (queries, cell_keys) = storage.partition, truth.routed
     backend, depth, cells = partition.backend, truth.ids.shape[1], np.empty_like(truth.cells)
     filing_keys = to_host(backend.distances(partition.filing, backend.asarray(queries)))
-    is_missing = _in_topic(filing_keys, np.random.default_rng([seed, 2]))
+    is_missing = _in_topic(filing_keys, share, np.random.default_rng([seed, 2]))
     for part in batches(backend, len(queries), 8 * depth * (partition.nlist + partition.dim)):
         keys = to_host(backend.distances(partition.filing, partition.prepare(storage.fetch(truth.ids[part].ravel()))))
         cells[part] = np.where(is_missing[part, None], _HIDDEN, keys.reshape(-1, depth, partition.nlist)).argmin(axis=2)
@@ -86,7 +86,7 @@ def as_new_topic(storage: Storage, truth: Truth, seed: int) -> Truth:
 def of_missing_topics(stored: Panel, seed: int) -> Panel:
     """Stored rows from which the cells around them are hidden."""
     rows, cell_keys = stored.routed.take(slice(-HARD_QUERIES, None))
-    is_missing = _in_topic(cell_keys, np.random.default_rng([seed, 3]))
+    is_missing = _in_topic(cell_keys, TOPIC_SHARES[-1], np.random.default_rng([seed, 3]))
     return Panel(Routed(rows, np.where(is_missing, _HIDDEN, cell_keys)), is_stored=True)
 
 
