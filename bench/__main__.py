@@ -7,7 +7,19 @@ from pathlib import Path
 
 from bench import options
 
-SUITES = ("search", "exact", "recall", "filters", "kmeans", "building", "changes", "files", "graph", "workers")
+SUITES = (
+    "search",
+    "exact",
+    "recall",
+    "filters",
+    "kmeans",
+    "building",
+    "changes",
+    "files",
+    "reading",
+    "graph",
+    "workers",
+)
 SLOW_SUITES = ("quantised", "threads", "growth", "sweep", "gpu")
 
 
@@ -25,7 +37,9 @@ def main() -> None:
     )
     parser.add_argument("--data", nargs="+", help="photosift, glove100, fashion, geo3, generated, or an HDF5 file")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--match", default="", help='for sweep and gpu: only cases that match, such as "^add, batch"')
+    parser.add_argument(
+        "--match", default="", help='for sweep, recall, reading and gpu: only cases that match, such as "^add, batch"'
+    )
     parser.add_argument("--plots", type=Path, help="for quantised: a folder for plots of throughput against recall")
     parser.add_argument("--dim", type=int, default=128, help="for kernels: the width to compile for")
     parser.add_argument("--arch", type=_capability, default="sm_90", help="for kernels: the GPU to compile for")

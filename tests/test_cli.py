@@ -7,8 +7,10 @@ import sys
 import warnings
 from pathlib import Path
 
+import faiss
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 
 import ivfkit
@@ -60,6 +62,53 @@ def test_string_ids_stay_text(command):
         assert [row["id"] for row in csv.DictReader(file)][:9] == [f"'{name}" for name in names[:7]] + names[7:]
     assert "integer ids" in command("search s q.npy -o o.ivecs", fails=True) and not Path("o.ivecs").exists()
     assert command("remove s 007 7")["removed"] == 1
+
+
+def test_queries_are_named_by_their_ids(command):
+    pd.DataFrame({"id": ["=a", "b"], "other": [[0, 0]] * 2, "v": list(X[5:7])}).to_parquet("q.parquet")
+    for name in ("o.parquet", "o.csv", "o.npz"):
+        command(f"search i q.parquet --columns v -k 1 -o {name}")
+    assert pd.read_parquet("o.parquet").to_dict("list") == {
+        "query": ["=a", "b"],
+        "rank": [0, 0],
+        "id": [5, 6],
+        "distance": [0, 0],
+    }
+    assert pd.read_csv("o.csv")["query"].tolist() == ["'=a", "b"] and np.load("o.npz")["query_ids"].tolist() == [
+        "=a",
+        "b",
+    ]
+
+
+@pytest.mark.parametrize(("odd", "message"), [("a\0", "NUL"), ("a" * 100_000, "pad every id")])
+def test_ids_that_npz_cannot_hold(command, odd, message):
+    ivfkit.build(X[:20], [odd, *map(str, range(19))]).save("s")
+    assert message in command("search s q.npy -k 20 -o o.npz", fails=True) and not Path("o.npz").exists()
+
+
+def test_shards_with_hashes_for_ids(command):
+    Path("d").mkdir()
+    for number in range(2):
+        pd.DataFrame({"id": np.uint64([2**64 - 1 - number]), "v": [X[number]]}).to_parquet(f"d/{number}.parquet")
+    for source in ("d", "d/*.parquet"):
+        assert "also an input" in command(f"build {source} -o d/1.parquet", fails=True)
+        command(f"build {source} -o j")
+        assert ivfkit.load("j").ids.tolist() == [str(2**64 - 1), str(2**64 - 2)]
+
+
+def test_importing_from_faiss(command):
+    faiss.write_index(ivfkit.load("i").to_faiss(), "old")
+    assert "ivfkit import" in command("info old", fails=True) and "not a Faiss" in command("import i -o j", fails=True)
+    assert command("import old -o new")["rows"] == 1000
+    np.testing.assert_array_equal(ivfkit.load("new").get(range(1000)), X)
+
+
+def test_a_files_faults_reach_the_terminal_as_one_plain_line(command):
+    Path("empty.npy").touch()
+    assert "empty" in command("remove i --ids-file empty.npy", fails=True)
+    with h5py.File("a.h5", "w") as file:
+        file["train"], file.attrs["distance"] = X, "\x1b[2J"
+    assert "\x1b" not in command("build a.h5 -o j", fails=True) + command("build \x1b[2J.npy -o j", fails=True)
 
 
 def test_changing_a_saved_index(command):

@@ -1,5 +1,7 @@
 """Faiss, and scikit-learn's users of a neighbours graph."""
 
+import contextlib
+
 import faiss
 import numpy as np
 import pytest
@@ -34,10 +36,50 @@ def test_rows_that_faiss_filed_by_inner_product_are_refiled(description):
     assert_exact_both_ways(index, X[:9], X, 10, IDS)
 
 
+@pytest.mark.parametrize(
+    "description",
+    [
+        "Flat",
+        "IDMap,Flat",
+        "IDMap2,HNSW16",
+        "HNSW16",
+        "IVF16,PQ8x4,RFlat",
+        "L2norm,IVF16,Flat",
+        "IVF16,SQfp16",
+        "SQfp16",
+    ],
+)
+def test_every_faiss_index_that_keeps_whole_rows(tmp_path, description):
+    theirs, ids = faiss.index_factory(16, description), IDS if "IDMap" in description else np.arange(1000)
+    theirs.train(X)
+    theirs.add_with_ids(X, ids) if "IDMap" in description else theirs.add(X)
+    faiss.write_index(theirs, str(tmp_path / "old"))
+    expected = X / np.linalg.norm(X, axis=1, keepdims=True) if "L2norm" in description else X
+    for index in map(ivfkit.from_faiss, (theirs, tmp_path / "old")):
+        np.testing.assert_allclose(index.get(ids), expected, atol=4e-3 if "fp16" in description else 1e-6)
+        assert (index.metric == "cosine", index.nlist == 16) == ("L2norm" in description, "IVF" in description)
+    with pytest.raises(ValueError, match="ivfkit import"):
+        ivfkit.load(tmp_path / "old")
+
+
+def test_an_id_map_that_faiss_has_put_out_of_step_is_refused():
+    theirs = faiss.index_factory(16, "IDMap,IVF16,Flat")
+    theirs.train(X)
+    theirs.add_with_ids(X, IDS)
+    with contextlib.suppress(RuntimeError):  # Some versions notice, once the rows are gone.
+        theirs.remove_ids(IDS[:1])
+    with pytest.raises(ValueError, match="remove_ids"):
+        ivfkit.from_faiss(theirs)
+
+
 def test_cosine_goes_to_faiss_as_unit_rows_and_the_rest_is_refused():
     index = ivfkit.build(X, metric="cosine")
     np.testing.assert_array_equal(index.to_faiss().search(X[:30], 3)[1], index.search(X[:30], 3, nprobe=1).ids)
-    for description, message in (("Flat", "IndexIVFFlat"), ("IVF4,PQ4", "whole rows"), ("IVF4,Flat", "not trained")):
+    for description, message in (
+        ("PCA8,Flat", "transformed"),
+        ("IVF4,PQ4", "whole rows"),
+        ("IVF4,Flat", "not trained"),
+    ):
         with pytest.raises((TypeError, ValueError), match=message):
             ivfkit.from_faiss(faiss.index_factory(16, description))
     with pytest.raises(ValueError, match="integer ids"):

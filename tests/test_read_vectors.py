@@ -6,6 +6,7 @@ import h5py
 import ml_dtypes
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -65,6 +66,17 @@ COPIED = {
     ),
     "wide.parquet": lambda path: pd.DataFrame(ROWS, index=range(12, 0, -1)).add_prefix("x").to_parquet(path),
     "shards": shards,
+    "view.parquet": lambda path: pq.write_table(
+        pa.table({"e": pa.array(ROWS.tolist(), pa.list_view(pa.float32()))}), path
+    ),
+    "nested.parquet": lambda path: pq.write_table(pa.table({"a": [{"b": row, "n": 1} for row in ROWS]}), path),
+    "a.feather": lambda path: pd.DataFrame({"e": list(ROWS), "n": 7}).to_feather(path),
+    "a.arrow": lambda path: pl.DataFrame({"e": ROWS, "text": NAMES}).write_ipc_stream(path),
+    "a.jsonl": lambda path: pd.DataFrame({"e": list(ROWS), "text": NAMES}).to_json(path, orient="records", lines=True),
+    "wide.jsonl.gz": lambda path: pd.DataFrame(ROWS).to_json(path, orient="records", lines=True),
+    "lists.jsonl": lambda path: path.write_text("".join(f"{row.tolist()}\n" for row in ROWS)),
+    "a.csv.gz": lambda path: pd.DataFrame(ROWS).to_csv(path),
+    "titled.csv": lambda path: pd.DataFrame(ROWS).assign(title="A, b", heading=NAMES).to_csv(path, index=False),
     "numpy.csv": lambda path: np.savetxt(path, ROWS, delimiter=",", header="made by me"),
     "numpy.txt": lambda path: np.savetxt(path, ROWS, header="a b c d e"),
     "pandas.csv": lambda path: pd.DataFrame(ROWS).to_csv(path),
@@ -78,7 +90,7 @@ def test_every_form_gives_the_same_vectors(tmp_path, name):
     (MAPPED | COPIED)[name](tmp_path / name)
     vectors, ids = read_vectors(tmp_path / name)
     np.testing.assert_array_equal(vectors.astype(np.float32), ROWS)
-    assert ids is None and isinstance(vectors, np.memmap) == (name in MAPPED)
+    assert ids is None and (isinstance(vectors, np.memmap) or name not in MAPPED)
 
 
 def lines(separator, ids=NAMES):
@@ -102,6 +114,11 @@ TEXTS = {
     "index as ids": pd.DataFrame(ROWS, index=NAMES).to_csv(),
     "GloVe": lines(" "),
     "word2vec": "12 5\n" + lines(" ").replace("\n", " \n"),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "spaces after ids": "id,a,b,c,d,e\n" + lines(",", [f"{name} " for name in NAMES]),
+    "spaces before quotes": CLEAN.replace(",", ', "').replace(', "', '", "').replace("\n", '"\n"').join('""')[:-2],
+    "other numbers": pd.DataFrame(ROWS).add_prefix("e").assign(id=NAMES, year=2020, note="a, b").to_csv(index=False),
+    "bare brackets": "id,vector\n" + "".join(f"{name},{row.tolist()}\n" for name, row in zip(NAMES, ROWS, strict=True)),
 }
 
 
@@ -143,7 +160,18 @@ def test_ids_in_binary_forms(tmp_path):
         ("1,2\n" + "1,2,3\n" * 5, "line 1 .*2 fields"),
         ("1,2,3\n1,,3\n1,2,3\n", "line 2 .*empty"),
         ("1,2,3\n" * 5 + "1,2_0,3\n", "line 6 .*'2_0'"),
-        (CLEAN.replace(",", ";").replace(".", ","), "line 2 .*decimal point"),
+        ("a;1,234;2,500\nb;3,000;4,125\n", "line 1 .*grouping"),
+        ("a;1,5;2,5\nb;1.234,5;4,1\n", "line 2 .*grouping"),
+        ("0,1\n0.5,0.25\n0.75,1.5\n", "header="),
+        ("1,2\n3\x1f,4\n", "line 2 .*not a number"),
+        ("1,2\n1,2\n" + "1" * 100_000 + "x,3\n", "line 3 .*not a number"),
+        ('id,v\na,"[1, 2]"\nb,"[1, 2, 3]"\n', "row 1 has 3 values"),
+        ('id,v\na,"[1, 2]"\nb,"[1, 2]"\nc,\n', "row 2"),
+        ('id,v\na,"[1, 2, 3]"\nb,"[1, , 2, 3]"\n', "row 1 has an empty place"),
+        (f'id,v\na,"{np.arange(2000.0)}"\n', "in place of most values"),
+        ("a [1.5 2.5 3.5]\nb [1.5 2.5 3.5]\n", "brackets"),
+        ("id,e0,e1,e2\na,1,x,3\nb,1,y,3\n", "line 2 .*'x'"),
+        ("\x1b[31m,a\n1,2\n\x1b[2J,3\n1,2\n1,2\n", r"\\x1b\[2J"),
         ("13 5\n" + lines(" "), "promises 13"),
         ("0,1,2\n7,7,7\n", "header="),
         (CLEAN.encode("utf-16"), "UTF-8"),
@@ -166,7 +194,7 @@ def test_text_too_precise_for_float32_stays_float64(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in MAPPED | COPIED if name.split(".")[-1] not in ("csv", "tsv", "txt", "shards")]
+    "name", [name for name in MAPPED | COPIED if name.split(".")[-1] not in ("csv", "tsv", "txt", "shards", "jsonl")]
 )
 def test_cut_files_are_refused(tmp_path, name):
     (MAPPED | COPIED)[name](tmp_path / name)

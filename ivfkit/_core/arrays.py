@@ -2,12 +2,13 @@
 
 import sys
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ivfkit._core.gpus import UsingGpu, on_current_gpu
+from ivfkit._core.stacked import StackedRows
 
 if TYPE_CHECKING:
     import dask.array as da
@@ -22,10 +23,11 @@ Longs: TypeAlias = NDArray[np.int64]
 Namespace: TypeAlias = ModuleType  # numpy or cupy
 Matrix: TypeAlias = "Array | da.Array"
 
+_ON_HOST = (np.ndarray, StackedRows)
 _DLPACK_CUDA = (2, 13)  # Device memory and managed memory.
 
 
-def _library(value: object) -> str:
+def library_of(value: object) -> str:
     return type(value).__module__.partition(".")[0]
 
 
@@ -45,13 +47,13 @@ def is_bfloat16_tensor(value: object) -> bool:
 
 def as_array(value: Any) -> Array:
     """A CuPy array for what lives on a GPU, and a NumPy array for anything else."""
-    if type(value) is np.ndarray or _is_instance(value, "cupy", "ndarray"):
-        return value
+    if type(value) is np.ndarray or type(value) is StackedRows or _is_instance(value, "cupy", "ndarray"):
+        return cast(Array, value)
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise ValueError("the array has masked entries; fill or drop them first")
     if hasattr(value, "tocsr"):
         raise TypeError("sparse input is not supported; pass a dense array, such as X.toarray()")
-    if _library(value) == "pyarrow":
+    if library_of(value) == "pyarrow":
         return from_arrow(value)
     if _is_instance(value, "torch", "Tensor"):
         value = value.detach()
@@ -72,15 +74,15 @@ def as_array(value: Any) -> Array:
 def is_arrow_list(kind: "pa.DataType") -> bool:
     import pyarrow as pa
 
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+    return isinstance(
+        kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType
+    ) and not pa.types.is_map(kind)
 
 
-def from_arrow(value: "pa.Array | pa.Table", first_row: int = 0) -> np.ndarray:
+def from_arrow(value: "pa.Array | pa.ChunkedArray | pa.Tensor", first_row: int = 0) -> np.ndarray:
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    if isinstance(value, pa.Table | pa.RecordBatch):
-        return np.column_stack([from_arrow(column, first_row) for column in value.columns])
     if isinstance(value, pa.Tensor):
         return np.asarray(value.to_numpy())
     if isinstance(value, pa.ChunkedArray):
@@ -97,8 +99,10 @@ def from_arrow(value: "pa.Array | pa.Table", first_row: int = 0) -> np.ndarray:
         raise ValueError(
             f"row {first_row + pc.index(value.flatten().is_null(), True).as_py() // widths[0]} holds a null"
         )
-    values = np.asarray(value.flatten().to_numpy(zero_copy_only=False))
-    return values.reshape(len(value), widths[0] if len(value) else getattr(value.type, "list_size", 0))
+    values = from_arrow(value.flatten())
+    if values.ndim > 1 and widths[0] > 1:
+        raise ValueError(f"each cell holds {widths[0]} vectors, not one")
+    return values.reshape(len(value), values.size // len(value) if len(value) else getattr(value.type, "list_size", 0))
 
 
 def check_widths(widths: np.ndarray, first_row: int = 0) -> None:
@@ -107,11 +111,19 @@ def check_widths(widths: np.ndarray, first_row: int = 0) -> None:
         raise ValueError(f"row {first_row + odd} has {widths[odd]} values, but row {first_row} has {widths[0]}")
 
 
+def is_on_host(array: Array) -> bool:
+    return isinstance(array, _ON_HOST)
+
+
+def gpu_of(array: Array) -> int:
+    return int(array.device.id)  # type: ignore[attr-defined]
+
+
 def like(template: Array, result: Array) -> Array:
     """`result`, moved to where `template` lives."""
-    if isinstance(template, np.ndarray):
+    if is_on_host(template):
         return result if type(result) is np.ndarray else to_host(result)
-    with UsingGpu(template.device.id):
+    with UsingGpu(gpu_of(template)):
         return on_current_gpu(result)
 
 
@@ -128,4 +140,4 @@ def address(array: Array | None) -> int:
 
 
 def to_host(array: Array) -> np.ndarray:
-    return array if isinstance(array, np.ndarray) else array.get()
+    return array if isinstance(array, np.ndarray) else np.asarray(array) if is_on_host(array) else array.get()

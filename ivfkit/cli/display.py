@@ -1,12 +1,14 @@
 """Reports as text."""
 
+from ivfkit._core.printable import printable
+
 
 def _cell(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):
         return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
-    return f"{value:,}" if isinstance(value, int) else "unknown" if value is None else str(value)
+    return f"{value:,}" if isinstance(value, int) else "unknown" if value is None else printable(str(value))
 
 
 def show(report: dict[str, object]) -> None:

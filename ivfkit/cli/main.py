@@ -11,6 +11,8 @@ import typer
 from typer import Argument, Option
 
 import ivfkit
+from ivfkit._core.printable import printable
+from ivfkit.cli.source import Source
 
 app = typer.Typer(
     help="Cluster vectors and search them, on a GPU or the CPU.",
@@ -20,10 +22,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Vectors = Annotated[Path, Argument(help="npy, npz, *vecs, *bin, HDF5, Parquet, safetensors, CSV or word-vector text.")]
+Vectors = Annotated[
+    Path, Argument(help="A file such as npy, HDF5, Parquet, CSV or JSON Lines; a folder; or a quoted glob.")
+]
 Index = Annotated[Path, Argument(help="A saved index.")]
+Columns = Annotated[str | None, Option(help="The vector's columns in a table, such as a,b,c or e0:e99.")]
 Member = Annotated[str | None, Option(help="The array or column to read, where the file holds several.")]
-IdColumn = Annotated[str | None, Option(help="The column that holds ids: its name, or in text its number from 0.")]
+IdColumn = Annotated[str | None, Option(help="The column that holds ids: its name, or its number from 0.")]
 Header = Annotated[bool | None, Option(help="Whether a text file starts with column names.", show_default=False)]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Nlist = Annotated[int | None, Option(help="Cells. By default, about the square root of the rows.")]
@@ -75,6 +80,7 @@ def build(
     nlist: Nlist = None,
     metric: Annotated[str | None, Option(help="l2, cosine or ip. By default l2, or what an HDF5 file names.")] = None,
     seed: Seed = 0,
+    columns: Columns = None,
     member: Member = None,
     id_column: IdColumn = None,
     header: Header = None,
@@ -82,7 +88,22 @@ def build(
     as_json: Json = False,
 ) -> None:
     """Train an index on a file of vectors, and save it."""
-    _show(_actions().build((vectors, member, id_column, header), output, nlist, metric, seed, device), as_json)
+    _show(
+        _actions().build(Source(vectors, columns, member, id_column, header), output, nlist, metric, seed, device),
+        as_json,
+    )
+
+
+@app.command("import")
+def convert(
+    old: Annotated[Path, Argument(help="A Faiss index that keeps whole rows.")],
+    output: Annotated[Path, Option("--output", "-o", help="The index to write.")],
+    seed: Seed = 0,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Convert a Faiss index."""
+    _show(_actions().convert(old, output, seed, device), as_json)
 
 
 @app.command()
@@ -90,6 +111,7 @@ def add(
     index: Index,
     vectors: Vectors,
     upsert: Annotated[bool, Option("--upsert", help="Replace the rows of present ids.")] = False,
+    columns: Columns = None,
     member: Member = None,
     id_column: IdColumn = None,
     header: Header = None,
@@ -97,7 +119,7 @@ def add(
     as_json: Json = False,
 ) -> None:
     """Add vectors to a saved index."""
-    _show(_actions().add(index, (vectors, member, id_column, header), upsert, device), as_json)
+    _show(_actions().add(index, Source(vectors, columns, member, id_column, header), upsert, device), as_json)
 
 
 @app.command()
@@ -122,11 +144,12 @@ def retrain(index: Index, nlist: Nlist = None, seed: Seed = 0, device: Device = 
 def search(
     index: Index,
     queries: Vectors,
-    output: Annotated[Path, Option("--output", "-o", help="Where to write: .npz, .csv or .ivecs.")],
+    output: Annotated[Path, Option("--output", "-o", help="Where to write: .npz, .csv, .parquet or .ivecs.")],
     k: Neighbours = 10,
     recall: Annotated[float | None, Option(help="The recall to reach. The default is 0.95.")] = None,
     nprobe: Annotated[int | None, Option(help="Cells to scan.")] = None,
     exact: Annotated[bool, Option("--exact", help="Find the true neighbours.")] = False,
+    columns: Columns = None,
     member: Member = None,
     id_column: IdColumn = None,
     header: Header = None,
@@ -136,7 +159,7 @@ def search(
     """Find each query's neighbours."""
     if (recall is not None) + (nprobe is not None) + exact > 1:
         raise ValueError("give only one of --recall, --nprobe and --exact")
-    source = (queries, member, id_column, header)
+    source = Source(queries, columns, member, id_column, header)
     _show(_actions().search(index, source, output, k, nprobe, 1.0 if exact else recall, device), as_json)
 
 
@@ -149,6 +172,7 @@ def evaluate(
     ] = None,
     k: Neighbours = 10,
     plot: Plot = None,
+    columns: Columns = None,
     member: Member = None,
     id_column: IdColumn = None,
     header: Header = None,
@@ -156,7 +180,9 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Measure recall against queries a second."""
-    _show(_actions().evaluate(index, (queries, member, id_column, header), truth, k, plot, device), as_json)
+    _show(
+        _actions().evaluate(index, Source(queries, columns, member, id_column, header), truth, k, plot, device), as_json
+    )
 
 
 @app.command()
@@ -175,6 +201,7 @@ def cluster(
     ] = None,
     metric: Annotated[str, Option(help="l2 or cosine.")] = "l2",
     seed: Seed = 0,
+    columns: Columns = None,
     member: Member = None,
     id_column: IdColumn = None,
     header: Header = None,
@@ -182,7 +209,10 @@ def cluster(
     as_json: Json = False,
 ) -> None:
     """Run k-means, and write the labels and centres."""
-    _show(_actions().cluster((vectors, member, id_column, header), k, output, metric, seed, device), as_json)
+    _show(
+        _actions().cluster(Source(vectors, columns, member, id_column, header), k, output, metric, seed, device),
+        as_json,
+    )
 
 
 @app.command()
@@ -194,7 +224,7 @@ def doctor(as_json: Json = False) -> None:
 
 
 def _one_line(kind: str, message: object) -> None:
-    print(f"ivfkit: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
+    print(f"ivfkit: {kind}: {printable(' '.join(str(message).split()))}", file=sys.stderr)
 
 
 def run() -> None:

@@ -13,7 +13,7 @@ from distributed import Client
 
 from ivfkit import backend as backends
 from ivfkit._core.arguments import whole_number
-from ivfkit._core.arrays import Array, Floats, Longs, as_array, is_dask_array, to_host
+from ivfkit._core.arrays import Array, Floats, Longs, is_dask_array, to_host
 from ivfkit._core.metrics import metric_named
 from ivfkit.backend.base import Backend
 from ivfkit.backend.cpu.backend import CpuBackend
@@ -24,7 +24,8 @@ from ivfkit.distributed.shards import Shards
 from ivfkit.distributed.storage import ShardedStorage, add_blocks, train_on
 from ivfkit.distributed.waiting import LostWorkerError, compute
 from ivfkit.index.state import IndexState
-from ivfkit.inputs.rows import check_scale
+from ivfkit.inputs.rows import Rows, check_scale
+from ivfkit.inputs.tables import frame_ids
 from ivfkit.storage.ids import IdMap, Ids, check_new, parse_ids
 from ivfkit.storage.partition import Partition
 from ivfkit.training import cells
@@ -101,7 +102,8 @@ def build(
 ) -> ShardedIndex:
     """Index a Dask array with a shard on each worker. The centroids are those that `ivfkit.build` would train."""
     measure, seed = metric_named(metric), whole_number("seed", seed, 0)
-    x = row_blocks(x if is_dask_array(x) else da.from_array(as_array(x), name=False))
+    ids = frame_ids(x) if ids is None else ids
+    x = row_blocks(x if is_dask_array(x) else da.from_array(Rows(x).array, ("auto", -1), name=False))
     nlist, shards = cells.choose_nlist(nlist, x.shape[0]), _shards(client, device)
     if x.numblocks[0] < len(shards):
         x = x.rechunk({0: -(-x.shape[0] // len(shards))})

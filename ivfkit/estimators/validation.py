@@ -9,8 +9,9 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import validate_data
 
-from ivfkit._core.arrays import Matrix, as_array, is_dask_array, to_host
+from ivfkit._core.arrays import Matrix, as_array, is_dask_array, library_of, to_host
 from ivfkit.inputs.rows import Rows, numeric_array
+from ivfkit.inputs.tables import frame_vectors, is_table
 
 if TYPE_CHECKING:
     import dask.array as da
@@ -24,12 +25,13 @@ _FAR_FROM_ORIGIN = 128  # Times a column's typical spread.
 
 def checked_matrix(estimator: BaseEstimator, X: ArrayLike, reset: bool) -> "Rows | da.Array":
     """X as a Dask array or as `Rows`, with its width and column names recorded or compared."""
-    matrix = X if is_dask_array(X) else as_array(X)
+    matrix = X if is_dask_array(X) else frame_vectors(X, every_number=True) if is_table(X) else as_array(X)
     matrix = numeric_array(matrix, "X") if matrix.dtype == object else matrix
     if isinstance(matrix, np.ndarray) and (matrix.ndim != 2 or not matrix.size or matrix.dtype.kind in "cUS"):
         check_array(matrix, ensure_all_finite=False, estimator=estimator)  # Raises, in the words its users know.
     rows = matrix if is_dask_array(X) else Rows(matrix, "X")
-    validate_data(estimator, X if hasattr(X, "columns") else matrix, reset=reset, skip_check_array=True)
+    has_named_features = is_table(X) and library_of(X) != "pyarrow" and len(X.columns) == matrix.shape[1]
+    validate_data(estimator, X if has_named_features else matrix, reset=reset, skip_check_array=True)
     return rows
 
 

@@ -13,7 +13,8 @@ from ivfkit._core.metrics import metric_named
 from ivfkit.index import saving
 from ivfkit.index.ivf_index import IVFIndex
 from ivfkit.inputs.rows import Rows
-from ivfkit.persistence import faiss_interop, index_file
+from ivfkit.inputs.tables import frame_ids
+from ivfkit.persistence import faiss_import, index_file
 from ivfkit.storage.ids import Ids, check_new, parse_ids
 from ivfkit.training import cells
 
@@ -52,7 +53,7 @@ def build(
     progress: bool | None = None,
 ) -> IVFIndex:
     """Train centroids on `x`, and add it to an index. `ids` are integers or strings; by default, row numbers."""
-    rows = Rows(x)
+    rows, ids = Rows(x), frame_ids(x) if ids is None else ids
     ids = np.arange(rows.count) if ids is None else parse_ids(ids)
     check_new(ids, rows.count)
     centroids = train_centroids(rows.array, nlist, metric=metric, seed=seed, device=device, progress=progress)
@@ -69,9 +70,14 @@ def load(path: str | os.PathLike[str], *, device: str = "auto") -> IVFIndex:
         return IVFIndex._from_state(saving.restore(stored, device))
 
 
-def from_faiss(index: "faiss.Index", *, seed: int = 0, device: str = "auto") -> IVFIndex:
-    """An index with the same centroids, rows, ids and metric. Each row is filed under its nearest centroid."""
-    centroids, metric, rows, ids = faiss_interop.contents(index)
+def from_faiss(index: "faiss.Index | str | os.PathLike[str]", *, seed: int = 0, device: str = "auto") -> IVFIndex:
+    """An index with the rows, ids and metric of a Faiss index or file that keeps whole rows.
+
+    The centroids are Faiss's if it has any, and are trained otherwise. One that normalises its rows becomes cosine.
+    """
+    rows, ids, metric, centroids = faiss_import.contents(index)
+    if centroids is None:
+        return build(rows, ids, metric=metric, seed=seed, device=device)
     result = IVFIndex(centroids, metric=metric, seed=seed, device=device)
     result.add(rows, ids)
     return result

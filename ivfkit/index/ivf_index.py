@@ -18,7 +18,8 @@ from ivfkit.index.root import Outcome, Prepare, Root
 from ivfkit.index.saving import Pickled
 from ivfkit.index.state import IndexState
 from ivfkit.inputs.rows import Rows
-from ivfkit.persistence import faiss_interop, index_file
+from ivfkit.inputs.tables import frame_ids
+from ivfkit.persistence import faiss_export, index_file
 from ivfkit.persistence.snapshot import Snapshot
 from ivfkit.search import effort, searcher
 from ivfkit.search.results import RadiusResult, RecallCurve, SearchResult
@@ -165,7 +166,7 @@ class IVFIndex:
             return RadiusResult(offsets, distances, ids)
 
     def select(self, ids: Ids) -> Selection:
-        """A filter for `allow=` that is prepared once, and again only after the index changes."""
+        """A filter for `allow=` that is prepared once, and follows the index as it changes."""
         parsed = parse_ids(ids, "allow")
         self._state.id_map.numbers_of(parsed[:1])  # Refuses the wrong kind of id now.
         return Selection(
@@ -210,7 +211,8 @@ class IVFIndex:
         )
 
     def add(self, x: ArrayLike, ids: Ids | None = None, *, progress: bool | None = None) -> np.ndarray:
-        """Store rows under new ids, and return the ids. Automatic ids are never reused."""
+        """Store rows under new ids, and return the ids. A table may bring its own. Automatic ids are never reused."""
+        ids = frame_ids(x) if ids is None else ids
         rows, parsed = self._new_rows(x), None if ids is None else parse_ids(ids)
 
         def add(state: IndexState) -> tuple[IndexState, np.ndarray]:
@@ -270,7 +272,7 @@ class IVFIndex:
         if state.id_map.names is not None:
             raise ValueError("Faiss holds only integer ids, and this index has strings")
         with self._backend.activate():
-            return faiss_interop.to_faiss(state.storage)
+            return faiss_export.to_faiss(state.storage)
 
     def __copy__(self) -> IVFIndex:
         return self.to(self.device)

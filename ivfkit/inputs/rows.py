@@ -5,12 +5,13 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ivfkit._core.arrays import Array, as_array, check_widths, is_bfloat16_tensor, like, to_host
+from ivfkit._core.arrays import Array, as_array, check_widths, gpu_of, is_bfloat16_tensor, is_on_host, like, to_host
 from ivfkit._core.gpus import UsingGpu
 from ivfkit._core.rounding import LARGEST_MAGNITUDE
 from ivfkit._core.row_types import RowType
 from ivfkit._core.spans import batches
 from ivfkit.backend.base import Backend
+from ivfkit.inputs.tables import frame_vectors, is_table
 
 MAX_DIM = 65_536
 SMALLEST_SCALE = float(np.float32(1e-15))
@@ -19,7 +20,7 @@ _FLOAT32 = np.dtype(np.float32)
 
 def numeric_array(value: ArrayLike, name: str) -> Array:
     try:
-        array = as_array(value)
+        array = frame_vectors(value) if is_table(value) else as_array(value)
     except ValueError:
         if isinstance(value, list | tuple):
             check_widths(np.array([np.size(row) for row in value]))
@@ -69,8 +70,8 @@ class Rows:
 
     def as_float32(self, backend: Backend, part: slice | np.ndarray) -> Array:
         """Some rows, contiguous and unchecked. Those on the host stay there, and others go to the backend."""
-        if not isinstance(self.array, np.ndarray):
-            with UsingGpu(self.array.device.id):
+        if not is_on_host(self.array):
+            with UsingGpu(gpu_of(self.array)):
                 rows = self.array[part] if self.offset is None else self.array[part] - like(self.array, self.offset)
             return backend.xp.ascontiguousarray(backend.asarray(rows), np.float32)
         rows = self.array[part] if self.offset is None else self.array[part] - self.offset

@@ -31,8 +31,10 @@ def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype, Literal["C",
     read = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
     try:
         shape, by_column, dtype = read(file)
-    except (SyntaxError, tokenize.TokenError) as error:
+    except (SyntaxError, TypeError, tokenize.TokenError) as error:
         raise ValueError("its npy header is damaged") from error
+    if min(shape, default=0) < 0:
+        raise ValueError("its npy header is damaged")
     return shape, dtype, "F" if by_column else "C"
 
 
@@ -45,7 +47,15 @@ def read_npy(request: Request) -> Vectors:
     with open(request.path, "rb") as file:
         shape, dtype, order = npy_header(file)
         refuse_pickle(dtype, "it")
-        return mapped(request.path, file.tell(), shape, dtype, order), None
+        return Vectors(mapped(request.path, file.tell(), shape, dtype, order))
+
+
+def read_list(path: Path) -> np.ndarray:
+    """An npy file that holds no vectors."""
+    try:
+        return np.array(read_npy(Request(path)).rows)
+    except ValueError as error:
+        raise ValueError(f"{path} is empty, damaged or not npy: {error}") from error
 
 
 def read_vecs(request: Request) -> Vectors:
@@ -60,7 +70,7 @@ def read_vecs(request: Request) -> Vectors:
         raise ValueError(f"row {odd[0]} claims {widths[odd[0]]} values, but row 0 has {dim}")
     if extra:
         raise ValueError(f"it is cut short at row {count}, which should have {dim} values")
-    return rows[:, 4:].view(dtype), None
+    return Vectors(rows[:, 4:].view(dtype))
 
 
 def read_bin(request: Request) -> Vectors:
@@ -72,4 +82,4 @@ def read_bin(request: Request) -> Vectors:
     distances = 4 * rows.size if suffix == ".ibin" else 0  # Ground-truth files append them.
     if size - 8 - rows.nbytes not in (0, distances):
         raise ValueError(f"it has {size:,} bytes, too many for shape {shape} of {rows.dtype}; is the suffix right?")
-    return rows, None
+    return Vectors(rows)

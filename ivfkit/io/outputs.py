@@ -9,8 +9,9 @@ import numpy as np
 
 from ivfkit.io.atomic import replacing
 
-NEIGHBOUR_SUFFIXES = (".npz", ".csv", ".ivecs")
+NEIGHBOUR_SUFFIXES = (".npz", ".csv", ".ivecs", ".parquet")
 CLUSTER_SUFFIXES = (".npz", ".csv")
+_ORDINARY_ID, _MOST_CHARACTERS = 1024, 1 << 24
 
 
 def spreadsheet_safe(value: object) -> object:
@@ -28,25 +29,43 @@ def _write_csv(path: Path, names: Sequence[str], rows: Iterable[Sequence[object]
         text.detach()
 
 
-def _write_npz(path: Path, **arrays: np.ndarray) -> None:
-    """String ids become a Unicode array, which loads without pickle."""
-    plain = {name: np.where(a == None, "", a).astype(str) if a.dtype == object else a for name, a in arrays.items()}  # noqa: E711
+def _unicode_array(ids: np.ndarray) -> np.ndarray:
+    """Loads without pickle, but pads each string to the longest, and drops any NUL at its end."""
+    texts = [text or "" for text in ids.ravel().tolist()]
+    longest = max(map(len, texts), default=0)
+    if longest > _ORDINARY_ID and longest * len(texts) > _MOST_CHARACTERS:
+        raise ValueError(f".npz would pad every id to the longest, of {longest:,} characters; write .csv instead")
+    if any(text.endswith("\0") for text in texts):
+        raise ValueError(".npz cannot hold an id that ends in a NUL character; write .csv instead")
+    return np.array(texts, str).reshape(ids.shape)
+
+
+def _write_npz(path: Path, **arrays: np.ndarray | None) -> None:
+    plain = {name: _unicode_array(a) if a.dtype == object else a for name, a in arrays.items() if a is not None}
     with replacing(path) as file:
-        np.savez(file, allow_pickle=False, **plain)
+        np.savez(file, **plain)  # type: ignore[arg-type]
 
 
-def write_neighbours(path: Path, distances: np.ndarray, ids: np.ndarray) -> None:
+def _neighbour_columns(distances: np.ndarray, ids: np.ndarray, query_ids: np.ndarray | None) -> dict[str, np.ndarray]:
+    queries, ranks = found = np.nonzero(np.not_equal(ids, None if ids.dtype == object else -1))  # type: ignore[arg-type]
+    named = queries if query_ids is None else query_ids[queries]
+    return {"query": named, "rank": ranks, "id": ids[found], "distance": distances[found]}
+
+
+def write_neighbours(path: Path, distances: np.ndarray, ids: np.ndarray, query_ids: np.ndarray | None) -> None:
     suffix = path.suffix.lower()
     if suffix == ".npz":
-        _write_npz(path, ids=ids, distances=distances)
+        _write_npz(path, ids=ids, distances=distances, query_ids=query_ids)
     elif suffix == ".csv":
-        rows = (
-            (query, rank, row_id, float(str(distance)))
-            for query in range(len(ids))
-            for rank, (row_id, distance) in enumerate(zip(ids[query].tolist(), distances[query], strict=True))
-            if row_id not in (None, -1)
-        )
-        _write_csv(path, ("query", "rank", "id", "distance"), rows)
+        columns = _neighbour_columns(distances, ids, query_ids)
+        columns["distance"] = columns["distance"].astype(str).astype(np.float64)  # The fewest digits that give it back.
+        _write_csv(path, list(columns), zip(*(column.tolist() for column in columns.values()), strict=True))
+    elif suffix == ".parquet":
+        import pyarrow as pa
+        from pyarrow import parquet
+
+        with replacing(path) as file:
+            parquet.write_table(pa.table(_neighbour_columns(distances, ids, query_ids)), file)
     else:
         if ids.dtype == object or ids.max(initial=0) > np.iinfo(np.int32).max:
             raise ValueError(".ivecs holds only integer ids below 2^31, which these are not; write .npz or .csv")
@@ -60,7 +79,7 @@ def centres_path(path: Path) -> Path:
 
 def write_clusters(path: Path, labels: np.ndarray, centres: np.ndarray, ids: np.ndarray | None) -> None:
     if path.suffix.lower() == ".npz":
-        _write_npz(path, labels=labels, centres=centres, **({} if ids is None else {"ids": ids}))
+        _write_npz(path, labels=labels, centres=centres, ids=ids)
         return
     _write_csv(
         path, ("id", "label"), zip(range(len(labels)) if ids is None else ids.tolist(), labels.tolist(), strict=True)

@@ -1,48 +1,49 @@
-"""What every vector reader is asked, and how it picks among a file's arrays or columns."""
+"""What every vector reader is asked, and what it gives."""
 
-import re
-from collections.abc import Collection
-from dataclasses import dataclass
+import contextlib
+import io
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, TextIO
 
 import numpy as np
 
-Vectors = tuple[np.ndarray, np.ndarray | None]
+from ivfkit.inputs.columns import Wanted
 
-BASE_NAMES = ("train", "base", "vectors", "embeddings", "embedding")
-QUERY_NAMES = ("test", "queries", "query", *BASE_NAMES[2:])
-TRUTH_NAMES = ("neighbors", "neighbours", "ids")
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+COMPRESSED = (".gz", ".bz2", ".zst")
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     path: Path
-    member: str | None = None
-    id_column: str | int | None = None
+    wanted: Wanted = Wanted()
     header: bool | None = None
-    usual_members: tuple[str, ...] = BASE_NAMES
 
-    def choose_member(self, matrices: Collection[str]) -> str:
-        if self.member is not None:
-            if self.member not in matrices:
-                raise ValueError(f"it has no matrix named {self.member!r}, only {list(matrices)}")
-            return self.member
-        usual = [name for name in self.usual_members if name in matrices]
-        if usual or len(matrices) == 1:
-            return next(iter(usual or matrices))
-        if not matrices:
-            raise ValueError("it holds no matrix")
-        raise ValueError(f"it holds several matrices, {list(matrices)}; name one with member= or --member")
 
-    def choose_ids(self, names: Collection[str]) -> str | None:
-        if self.id_column is not None:
-            if self.id_column not in names:
-                raise ValueError(f"it has no id column {self.id_column!r}, only {list(names)}")
-            return str(self.id_column)
-        for pattern in (r"(?i)ids?", r"(?i:(.*[_ .-])?(id|ids|uuid))|.*[a-z]I[dD]"):
-            found = [name for name in names if re.fullmatch(pattern, name.strip())]
-            if len(found) > 1:
-                raise ValueError(f"any of {found} could hold the ids; name one with id_column= or --id-column")
-            if found:
-                return found[0]
-        return None
+class Vectors(NamedTuple):
+    rows: np.ndarray
+    ids: np.ndarray | None = None
+    columns: Sequence[str] = ()  # Of a table, where each is one dimension.
+
+
+def form_of(path: Path) -> str:
+    """The suffix, apart from one that names a compression."""
+    return (path.with_suffix("") if path.suffix.lower() in COMPRESSED else path).suffix.lower()
+
+
+def open_bytes(path: Path) -> "pa.NativeFile":
+    import pyarrow as pa
+
+    codec = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}.get(path.suffix.lower())
+    return pa.input_stream(path, codec, buffer_size=1 << 20)
+
+
+@contextlib.contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    try:
+        with io.TextIOWrapper(open_bytes(path), encoding="utf-8-sig", newline="") as file:
+            yield file
+    except UnicodeDecodeError as error:
+        raise ValueError(f"its encoding is not UTF-8; save it as UTF-8 text ({error.reason})") from error

@@ -1,99 +1,147 @@
-"""CSV, TSV, word2vec and GloVe text, in UTF-8."""
+"""CSV, TSV, word2vec and GloVe text, in UTF-8.
 
-import array
-import contextlib
+PyArrow parses a regular file. One that it refuses goes through Python's csv module, which forgives padding and blank
+rows, and knows the line that is at fault.
+"""
+
+import io
 import re
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice
-from pathlib import Path
+from itertools import islice
 from typing import TextIO
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
 
-from ivfkit._core.rounding import LARGEST_MAGNITUDE
-from ivfkit.inputs.precision import check_rounding
-from ivfkit.inputs.rows import Rows
-from ivfkit.io.request import Request, Vectors
-from ivfkit.io.text_layout import NUMBER, Layout, detect, records
-from ivfkit.storage.ids import LARGEST_ID
+from ivfkit.inputs.columns import IdSource, Kind, Roles
+from ivfkit.inputs.spelled import NotANumberError, numbers_from, vectors_from
+from ivfkit.inputs.tables import vouched
+from ivfkit.io.request import Request, Vectors, open_bytes, open_text
+from ivfkit.io.stacking import column_names, narrowed, stacked, table_matrix
+from ivfkit.io.text_layout import Layout, detect, records, with_vectors_quoted
 
-_SAMPLE_LINES = 60
-_PLAIN_INTEGER = re.compile(r"0|[1-9][0-9]{0,18}")
-
-
-@contextlib.contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    try:
-        with open(path, encoding="utf-8-sig", newline="") as file:
-            yield file
-    except UnicodeDecodeError as error:
-        raise ValueError(f"its encoding is not UTF-8; save it as UTF-8 text ({error})") from error
+_SAMPLE_ROWS, _FEWEST_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 60, 8, 1 << 16
+_MOST_SAMPLE_LINES = 1 << 14
+_BATCH_VALUES = 1 << 18
 
 
-def typed_ids(texts: list[str]) -> np.ndarray:
+def _head(file: TextIO) -> str:
+    """Whole rows, though a quoted cell may take many lines."""
+    lines, rows, size, quotes = [], 0, 0, 0
+    for line in islice(file, _MOST_SAMPLE_LINES):
+        lines.append(line)
+        quotes = quotes + line.count('"') if quotes % 2 or re.search(r'(^|[,;|\t]) ?"[\w.]*[\[{(]', line) else 0
+        rows, size = rows + (quotes % 2 == 0), size + len(line)
+        if quotes % 2 == 0 and rows >= (_FEWEST_SAMPLE_ROWS if size > _SAMPLE_CHARACTERS else _SAMPLE_ROWS):
+            break
+    if any("\0" in line for line in lines):
+        raise ValueError("it holds zero bytes, so its encoding is not UTF-8; save it as UTF-8 text")
+    return "".join(lines)
+
+
+def typed_ids(texts: pa.Array) -> np.ndarray:
     """Integers only if each is spelled as one, so that 007 stays text."""
-    if all(_PLAIN_INTEGER.fullmatch(text.strip()) and int(text) <= LARGEST_ID for text in texts):
-        return np.array(list(map(int, texts)), np.int64)
-    return np.array(texts, object)
+    if pc.all(pc.match_substring_regex(texts, r"^(0|[1-9][0-9]{0,18})$")).as_py():
+        numbers = texts.cast(pa.uint64()).to_numpy()
+        if numbers.max() < 2**63:
+            return np.asarray(numbers, np.int64)
+    return np.asarray(texts.to_numpy(zero_copy_only=False))
+
+
+def _unlabelled_blanks(layout: Layout) -> list[int]:
+    return [place for place, (name, kind, _) in enumerate(layout.columns) if kind is Kind.OTHER and not name]
+
+
+def _parse_regular(
+    request: Request, layout: Layout, roles: Roles, head: str
+) -> tuple[np.ndarray, pa.Array | None] | None:
+    lines, is_words = io.StringIO(head, newline="").readlines(), layout.separator == " "
+    has_trailing_space = is_words and lines[layout.start].rstrip("\r\n").endswith(" ")
+    names = list(map(str, range(len(layout.columns) + has_trailing_space)))
+    blanks = [names[place] for place in _unlabelled_blanks(layout)] + names[len(layout.columns) :]
+    types = {
+        names[place]: pa.float64() if layout.columns[place].kind is Kind.NUMBER else pa.string()
+        for place in roles.vector
+    }
+    types |= dict.fromkeys(blanks, pa.null()) | ({} if roles.ids is None else {names[roles.ids]: pa.string()})
+    block = max(1 << 20, min(1024 * len(head) // len(lines), 1 << 24), 4 * len(head))
+    try:
+        with open_bytes(request.path) as stream:
+            table = csv.read_csv(
+                stream,
+                csv.ReadOptions(column_names=names, skip_rows=layout.start, block_size=block),
+                csv.ParseOptions(
+                    delimiter=layout.separator,
+                    quote_char=not is_words and '"',
+                    newlines_in_values=not is_words and '"' in head,
+                ),
+                csv.ConvertOptions(
+                    column_types=types,
+                    include_columns=list(types),
+                    null_values=[""],
+                    decimal_point=".,"[layout.decimal_comma],
+                ),
+            )
+        labels = None if roles.ids is None else table[names[roles.ids]].combine_chunks()
+        if labels is not None and pc.any(pc.match_substring_regex(labels, r"^$|^ | $")).as_py():
+            return None
+        return table_matrix(table.select([names[place] for place in roles.vector])), labels
+    except ValueError:
+        return None
+
+
+def _parse_forgivingly(text: str, layout: Layout, roles: Roles) -> tuple[np.ndarray, pa.Array | None]:
+    width, blanks, pieces, labels = len(layout.columns), _unlabelled_blanks(layout), [], []
+    is_spread, done = len(roles.vector) > 1 or layout.columns[roles.vector[0]].kind is not Kind.VECTOR, 0
+    rows = (row for row in records(io.StringIO(text, newline=""), layout.separator) if row.start >= layout.start)
+    while batch := list(islice(rows, _BATCH_VALUES // width + 1)):
+        for number, (start, fields) in enumerate(batch, done):
+            if len(fields) != width:
+                raise ValueError(
+                    f"line {start + 1} (row {number}) has {len(fields)} fields, where other rows have {width}"
+                )
+            if any(fields[place].strip() for place in blanks):
+                raise ValueError(
+                    f"line {start + 1} (row {number}) has a value in a column that earlier rows leave empty"
+                )
+            if roles.ids is not None and not fields[roles.ids].strip():
+                raise ValueError(f"line {start + 1} (row {number}) has no id")
+        texts = pc.utf8_trim(pa.array([fields[place] for _, fields in batch for place in roles.vector]), " \t\u00a0")
+        try:
+            values = numbers_from(texts, layout.decimal_comma) if is_spread else vectors_from(texts, done)
+        except NotANumberError as error:
+            row, place = divmod(error.place, len(roles.vector))
+            raise ValueError(
+                f"line {batch[row].start + 1} (row {done + row}), column {roles.vector[place]} {error}"
+            ) from None
+        pieces.append(values.reshape(len(batch), -1))
+        labels += [] if roles.ids is None else [fields[roles.ids] for _, fields in batch]
+        done += len(batch)
+    quoted = set(re.findall(r'"((?:[^"]|"")*)"', text)) if any(label.endswith(" ") for label in labels) else set()
+    labels = [label if label.replace('"', '""') in quoted else label.rstrip(" ") for label in labels]
+    return stacked(pieces, done), pa.array(labels) if labels else None
 
 
 def read_text(request: Request) -> Vectors:
     with open_text(request.path) as file:
-        head = list(islice(file, _SAMPLE_LINES))
-        if any("\0" in line for line in head):
-            raise ValueError("it holds zero bytes, so its encoding is not UTF-8; save it as UTF-8 text")
-        layout = detect(head, request)
-        vectors, labels = _parse(chain(head, file), layout)
-    if layout.promised_rows not in (None, len(vectors)):
-        raise ValueError(f"it ends at row {len(vectors)}, but its first line promises {layout.promised_rows} rows")
-
-    is_total = len(labels) > 2 and re.fullmatch(r"(?i)\s*(grand )?(totals?|sum):?\s*", labels[-1])
-    if is_total and np.allclose(vectors[-1], vectors[:-1].sum(axis=0), atol=0.01):
-        raise ValueError(f"row {len(labels) - 1} is the total of the rows above it, not a vector; delete it")
-
-    ids = typed_ids(labels) if labels else None
-    if layout.id_column is None and (len(set(labels)) < len(labels) or np.array_equal(ids, range(len(labels)))):  # type: ignore[arg-type]
-        ids = None  # An index that only counts rows, or repeats, names nothing.
-    return _narrowed(vectors), ids
-
-
-def _parse(lines: Iterable[str], layout: Layout) -> tuple[np.ndarray, list[str]]:
-    values, labels = array.array("d"), []
-    label_column = layout.index_column if layout.id_column is None else layout.id_column
-    for line, fields in records(lines, layout.separator):
-        if line < layout.first_line:
-            continue
-        place = f"line {line} (row {len(values) // len(layout.coordinates)})"
-        if len(fields) != layout.width:
-            raise ValueError(f"{place} has {len(fields)} fields, where other rows have {layout.width}")
-        if any(fields[column].strip() for column in layout.empty):
-            raise ValueError(f"{place} has a value in a column that earlier rows leave empty")
-        coordinates = [fields[column] for column in layout.coordinates]
-        try:
-            if "_" in "".join(coordinates):  # Python would read 1_2 as twelve.
-                raise ValueError
-            values.extend(map(float, coordinates))
-        except ValueError:
-            column = next(column for column in layout.coordinates if not NUMBER.fullmatch(fields[column].strip()))
-            problem = f"holds {fields[column]!r}, which is not a number" if fields[column].strip() else "is empty"
-            advice = (
-                "; write numbers with a decimal point and no grouping"
-                if re.search(r"\d[,' ]\d", fields[column])
-                else ""
+        head = _head(file)
+    mended = with_vectors_quoted(head)
+    layout = detect(io.StringIO(mended, newline="").readlines(), request.header)
+    roles = request.wanted.roles(layout.columns)
+    parsed = _parse_regular(request, layout, roles, head)
+    if parsed is None:
+        with open_text(request.path) as file:
+            parsed = _parse_forgivingly(
+                file.read() if mended == head else with_vectors_quoted(file.read()), layout, roles
             )
-            raise ValueError(f"{place}, column {column} {problem}{advice}") from None
-        if label_column is not None:
-            if not fields[label_column]:
-                raise ValueError(f"{place} has no id")
-            labels.append(fields[label_column])
-    return np.frombuffer(values).reshape(-1, len(layout.coordinates)), labels
-
-
-def _narrowed(vectors: np.ndarray) -> np.ndarray:
-    """As float32, unless that would lose the structure: then whoever uses them can say so, or cope."""
-    largest = max(vectors.max(initial=0), -vectors.min(initial=0))
-    if largest <= LARGEST_MAGNITUDE:
-        with contextlib.suppress(ValueError):
-            check_rounding(Rows(vectors), largest)
-            return vectors.astype(np.float32)
-    return vectors
+    rows, labels = parsed
+    if layout.promised_rows not in (None, len(rows)):
+        raise ValueError(f"it ends at row {len(rows)}, but its first line promises {layout.promised_rows} rows")
+    if labels is None:
+        return Vectors(narrowed(rows), None, column_names(layout.columns, roles))
+    is_total = len(labels) > 2 and re.fullmatch(r"(?i)\s*(grand )?(totals?|sum):?\s*", labels[-1].as_py())
+    if is_total and np.allclose(rows[-1], rows[:-1].sum(axis=0), atol=0.01):
+        raise ValueError(f"row {len(labels) - 1} is the total of the rows above it, not a vector; delete it")
+    source = roles.id_source if layout.promised_rows is None else IdSource.NAMED
+    return Vectors(narrowed(rows), vouched(typed_ids(labels), source), column_names(layout.columns, roles))

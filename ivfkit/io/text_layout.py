@@ -1,150 +1,145 @@
-"""Works out a text file's separator, header and columns from its first lines."""
+"""A text file's separator, header and kinds of column, from its first lines."""
 
 import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ivfkit.io.request import Request
+from ivfkit.inputs.columns import Column, Kind, is_id_name
+from ivfkit.inputs.spelled import is_number, kind_of, values_in
 
-NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.IGNORECASE | re.ASCII)
-# A number in a local spelling, such as 1,5 or 1'000.5. It is refused later, with its line.
-_LOCAL_NUMBER = re.compile(r"[(+\u2212-]?[$\u20ac\u00a3]?\d+([.,'\u00a0\u202f]\d+)*([eE][+-]?\d+)?[)%-]?")
-_INDEX_NAME = re.compile(r"|index|Unnamed: \d+(\.\d+)?")
 _SEPARATORS = ("\t", ";", "|", ",", " ")
-_UNMISTAKABLE_WIDTH = 8
+_INDEX_NAME = re.compile(r"|index|Unnamed: \d+(\.\d+)?")
+_BARE_VECTOR = re.compile(r'"[^"]*"|(?:^|(?<=[,;|\t])) ?([\[{(][-+.,\deE\s]+[\]})])(?=[,;|\t\r]|$)', re.MULTILINE)
+_SURE_OF_NAMES_ABOVE_FLOATS, _SURE_OF_NAMES = 4, 8  # Columns of 0, 1, 2 and so on.
 
 
 class Record(NamedTuple):
-    line: int
+    start: int  # The lines before it.
     fields: list[str]
 
 
-@dataclass
-class Layout:
+class Layout(NamedTuple):
     separator: str
-    first_line: int
-    width: int
-    coordinates: list[int]
-    empty: list[int]
-    id_column: int | None
-    index_column: int | None  # A data frame's index, which is no coordinate.
-    promised_rows: int | None  # From word2vec's first line.
+    start: int  # The lines before the first row.
+    columns: list[Column]
+    decimal_comma: bool
+    promised_rows: int | None  # By word2vec's first line.
+
+
+def with_vectors_quoted(text: str) -> str:
+    return _BARE_VECTOR.sub(lambda found: f'"{found[1]}"' if found[1] else found[0], text)
 
 
 def records(lines: Iterable[str], separator: str, strict: bool = True) -> Iterator[Record]:
     """The rows that are not blank. In word-vector files, a quote is a word like any other."""
     quoting: Literal[0, 3] = csv.QUOTE_NONE if separator == " " else csv.QUOTE_MINIMAL
-    reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=strict)
+    csv.field_size_limit(2**31 - 1)
+    reader, start = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=strict), 0
     try:
         for fields in reader:
-            if separator == " " and fields and not fields[-1]:
-                fields.pop()
             if any(map(str.strip, fields)):
-                yield Record(reader.line_num, fields)
+                yield Record(start, fields[:-1] if separator == " " and not fields[-1] else fields)
+            start = reader.line_num
     except csv.Error as error:
         if strict:
-            raise ValueError(f"line {reader.line_num} has broken quoting or is cut short ({error})") from error
+            raise ValueError(f"line {start + 1} has broken quoting or is cut short ({error})") from error
 
 
-def _is_numeric(field: str) -> bool:
-    return bool(NUMBER.fullmatch(field.strip()) or _LOCAL_NUMBER.fullmatch(field.strip()))
+def _numbers_in(fields: list[str]) -> float:
+    """Pieces of a wrongly cut row can look like vectors with no brackets, so those do not add up."""
+    counts = [values_in(field.strip()) for field in fields]
+    return max(sum(count for count in counts if count % 1 != 0.5), *counts)
 
 
-def _numbers_in(fields: Iterable[str]) -> int:
-    return sum(map(_is_numeric, fields))
+def _typical(sample: list[Record]) -> tuple[float, list[list[str]]]:
+    """The rows of the width that holds the most numbers, and how many that is."""
+    numbers: Counter[int] = Counter()
+    counts = [_numbers_in(fields) for _, fields in sample]
+    for (_, fields), count in zip(sample, counts, strict=True):
+        numbers[len(fields)] += round(4 * count)
+    width, total = next(iter(numbers.most_common(1)), (0, 0))
+    return total, [fields for (_, fields), count in zip(sample, counts, strict=True) if len(fields) == width and count]
 
 
-def _promised_rows(sample: list[Record]) -> int | None:
-    first = sample[0].fields
-    if len(sample) > 1 and len(first) == 2 and all(field.isdecimal() for field in first):
-        following = sample[1].fields
-        if len(following) == int(first[1]) + 1 and (len(following) > 2 or not _is_numeric(following[0])):
-            return int(first[0])
-    return None
-
-
-def _counts_columns(row: Record, values: list[int], rest: list[Record]) -> bool:
-    """Whether a row of numbers is the header 0, 1, 2 that pandas writes."""
-    named = [row.fields[column].strip() for column in values]
-    labelled = not _is_numeric(named[0])
-    if named[labelled:] != [str(number) for number in range(len(named) - labelled)] or not rest:
+def _numbers_the_columns(record: Record, values: list[int], below: list[list[str]]) -> bool:
+    """Whether a row with numbers in it is a header of 0, 1, 2, as pandas writes, or of 1, 2, 3."""
+    fields = [field.strip() for field in record.fields]
+    numbers = [fields[place] for place in values if is_number(fields[place])]
+    if not below or not numbers or numbers not in ([str(first + n) for n in range(len(numbers))] for first in (0, 1)):
         return False
-    below = [record.fields[column].strip() for record in rest for column in values if column < len(record.fields)]
-    if labelled or not all(re.fullmatch(r"-?\d+", field) for field in below):
-        return True
-    if below[: len(named)] == [str(len(named) + number) for number in range(len(named))]:
+    if len(numbers) < len(values) or not fields[0] or any(map(is_id_name, fields)):
+        return numbers[0] == "0" or len(numbers) >= _SURE_OF_NAMES_ABOVE_FLOATS
+    has_integers = any(row[place].strip().isdecimal() for row in below for place in values)
+    if len(numbers) >= (_SURE_OF_NAMES if has_integers else _SURE_OF_NAMES_ABOVE_FLOATS):
+        return not has_integers or (numbers[0] == "0" and below[0][values[0]].strip() != str(len(numbers)))
+    if numbers[0] == "1" or (len(numbers) > 1 and below[0] == [str(len(numbers) + n) for n in range(len(numbers))]):
         return False
-    if len(named) < _UNMISTAKABLE_WIDTH:
-        raise ValueError(
-            f"line {row.line} could be column names or a vector; say which with header= or --header/--no-header"
-        )
-    return True
+    raise ValueError(
+        f"line {record.start + 1} could be column names or a vector; say which with header= or --header/--no-header"
+    )
 
 
-def _first_row(sample: list[Record], width: int, values: list[int], header: bool | None) -> int:
+def _first_row(sample: list[Record], kinds: list[Kind], header: bool | None) -> int:
     """Skips titles and a header. Anything that holds numbers where vectors do is a row, even a broken one."""
-    for number, record in enumerate(sample):
-        fields = record.fields
-        numbers = _numbers_in(fields[column] for column in values if column < len(fields))
-        words = sum(map(bool, map(str.strip, fields))) - _numbers_in(fields)
-        if (
-            numbers
-            and (len(fields) == width or words <= 1)
-            and not (fields[0].startswith("#") and len(fields) != width)
-        ):
-            if len(fields) != width:
+    values = [place for place, kind in enumerate(kinds) if kind in (Kind.NUMBER, Kind.VECTOR)]
+    for number, (_, fields) in enumerate(sample):
+        words = sum(not values_in(field.strip()) for field in fields if field.strip())
+        if any(values_in(fields[place].strip()) for place in values if place < len(fields)):
+            if len(fields) == len(kinds):
+                has_names = (
+                    number > 0 and len(sample[number - 1].fields) == len(kinds) and all(sample[number - 1].fields[1:])
+                )
+                below = [row for _, row in sample[number + 1 :] if len(row) == len(kinds)]
+                is_header = _numbers_the_columns(sample[number], values, below) if header is None else header
+                return number + (is_header and not (header and has_names))
+            if words <= 1 and not fields[0].startswith("#"):
                 return number
-            if header is None:
-                return number + _counts_columns(record, values, sample[number + 1 :])
-            has_names = number > 0 and len(sample[number - 1].fields) == width
-            return number + (header and not has_names)
     raise ValueError("its first lines hold no row of numbers")
 
 
-def detect(lines: list[str], request: Request) -> Layout:
-    samples = {separator: list(records(lines, separator, strict=False)) for separator in _SEPARATORS}
-    separator = max(samples, key=lambda s: sum(_numbers_in(record.fields) for record in samples[s]))
-    sample = samples[separator]
-    if not sample:
-        raise ValueError("it holds no rows")
-    promised = _promised_rows(sample) if separator == " " else None
-    sample = sample[promised is not None :]
+def _named(kinds: list[Kind], header: list[str]) -> list[Column]:
+    names = [name.strip().removeprefix("#").strip() for name in header]
+    names = ["", *names] if len(names) == len(kinds) - 1 > 1 else names  # R names no column of row names.
+    if len(names) != len(kinds) or (len(names) > 2 and not any(names[1:])):
+        return [Column("", kind) for kind in kinds]
+    columns: list[Column] = []
+    for name, kind in zip(names, kinds, strict=True):
+        is_index = all(column.is_index for column in columns[-1:]) and bool(_INDEX_NAME.fullmatch(name))
+        is_index &= kind in (Kind.NUMBER, Kind.TEXT) and len(columns) + 1 < len(names)
+        columns.append(Column("" if is_index else name, Kind.NUMBER if name and kind is Kind.OTHER else kind, is_index))
+    return columns
 
-    numeric = [record.fields for record in sample if _numbers_in(record.fields)] or [sample[0].fields]
-    width = Counter(map(len, numeric)).most_common(1)[0][0]
-    typical = [fields for fields in numeric if len(fields) == width]
-    columns = [
-        [field for field in column if field.strip()] for column in zip(*typical[len(typical) // 3 :], strict=True)
-    ]
-    texts = [number for number, column in enumerate(columns) if 2 * _numbers_in(column) < len(column)]
-    texts = [0] if promised is not None else texts
-    values = [number for number, column in enumerate(columns) if column and number not in texts]
-    first = _first_row(sample, width, values, request.header)
+
+def _has_decimal_commas(numbers: list[str]) -> bool:
+    """Not if every comma could mark thousands."""
+    with_commas = [number for number in numbers if "," in number]
+    return not all(re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?", number) for number in with_commas)
+
+
+def detect(lines: list[str], header: bool | None) -> Layout:
+    samples = {separator: list(records(lines, separator, strict=False)) for separator in _SEPARATORS}
+    typical = {separator: _typical(sample) for separator, sample in samples.items()}
+    separator = max(typical, key=lambda separator: typical[separator][0])
+    sample, rows, promised = samples[separator], typical[separator][1], None
+    if not rows:
+        raise ValueError("its first lines hold no row of numbers")
+    kinds = [kind_of(list(column)) for column in zip(*rows[len(rows) // 3 :], strict=True)]
+    if (
+        separator == " "
+        and re.fullmatch(rf"\d+ {len(kinds) - 1}", " ".join(sample[0].fields))
+        and (len(kinds) > 2 or kinds[0] is Kind.TEXT)
+    ):
+        promised, sample, kinds[0] = int(sample[0].fields[0]), sample[1:], Kind.TEXT
+    if (
+        any(re.fullmatch(r"[\w.]*[\[{(]+[-+.\deE]*", field.strip()) for field in rows[-1])
+        and rows[-1][-1].rstrip()[-1:] in "]})"
+    ):
+        raise ValueError("its vectors are in brackets that the separator cuts through; put each vector in quotes")
+    first = _first_row(sample, kinds, header)
     if first == len(sample):
         raise ValueError("it holds no rows below its header")
-
-    names = [name.strip().removeprefix("#").strip() for name in sample[first - 1].fields] if first else []
-    names = ["", *names] if len(names) == width - 1 > 1 else names  # R names no row-name column.
-    names = names if len(names) == width and (width < 3 or any(names[1:])) else []
-    indexes = 0
-    while indexes < len(names) - 1 and columns[indexes] and _INDEX_NAME.fullmatch(names[indexes]):
-        indexes += 1
-    id_column = _id_column(request, names, width, [number for number in texts if number >= indexes])
-    coordinates = [n for n in range(indexes, width) if n != id_column and (columns[n] or (names and names[n]))]
-    empty = [n for n in range(indexes, width) if n != id_column and n not in coordinates]
-    if not coordinates:
-        raise ValueError("it has no column of numbers")
-    return Layout(separator, sample[first].line, width, coordinates, empty, id_column, 0 if indexes else None, promised)
-
-
-def _id_column(request: Request, names: list[str], width: int, texts: list[int]) -> int | None:
-    given = request.id_column
-    if given is not None and given not in names and str(given).isdecimal():
-        if int(given) >= width:
-            raise ValueError(f"it has no column {given}; its {width} columns count from 0")
-        return int(given)
-    name = request.choose_ids(names)
-    return names.index(name) if name is not None else next(iter(texts), None)
+    columns = _named(kinds, sample[first - 1].fields if first and header is not False else [])
+    numbers = [field.strip() for row in rows for field, kind in zip(row, kinds, strict=True) if kind is Kind.NUMBER]
+    return Layout(separator, sample[first].start, columns, _has_decimal_commas(numbers), promised)

@@ -1,58 +1,93 @@
 """`read_vectors`: chooses a reader by the file's suffix."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 
-from ivfkit.io import binary, containers, parquet, text
-from ivfkit.io.request import Request, Vectors
+from ivfkit._core.printable import printable
+from ivfkit.inputs.columns import Wanted
+from ivfkit.io import binary, hdf5
+from ivfkit.io.request import COMPRESSED, Request, Vectors, form_of
+from ivfkit.io.shards import read_shards, shards_at
 
-_READERS: dict[str, Callable[[Request], Vectors]] = {
-    ".npy": binary.read_npy,
-    **dict.fromkeys(binary.VECS_TYPES, binary.read_vecs),
-    **dict.fromkeys(binary.BIN_TYPES, binary.read_bin),
-    ".npz": containers.read_npz,
-    **dict.fromkeys((".h5", ".hdf5"), containers.read_hdf5),
-    ".safetensors": containers.read_safetensors,
-    **dict.fromkeys(parquet.SUFFIXES, parquet.read_parquet),
-    **dict.fromkeys((".csv", ".tsv", ".txt", ".vec"), text.read_text),
+# By name, so that reading a plain array does not wait for PyArrow to load.
+_TEXT = {
+    **dict.fromkeys((".csv", ".tsv", ".txt", ".vec"), "text.read_text"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json_lines.read_json_lines"),
+}
+_TABLES = {
+    **dict.fromkeys((".parquet", ".pq"), "columnar.read_parquet"),
+    **dict.fromkeys((".arrow", ".feather", ".ipc", ".arrows"), "columnar.read_arrow"),
+    **_TEXT,
+}
+_READERS = {
+    ".npy": "binary.read_npy",
+    **dict.fromkeys(binary.VECS_TYPES, "binary.read_vecs"),
+    **dict.fromkeys(binary.BIN_TYPES, "binary.read_bin"),
+    ".npz": "containers.read_npz",
+    **dict.fromkeys(hdf5.SUFFIXES, "hdf5.read_hdf5"),
+    ".safetensors": "containers.read_safetensors",
+    **_TABLES,
+    ".bin": "word2vec.read_word2vec",
 }
 
 
 def read_vectors(
-    path: str | os.PathLike[str], *, member: str | None = None, id_column: str | int | None = None,
-    header: bool | None = None,
+    path: str | os.PathLike[str], *, columns: str | Sequence[str | int] | None = None, member: str | None = None,
+    id_column: str | int | None = None, header: bool | None = None,
 ) -> tuple[np.ndarray, np.ndarray | None]:  # fmt: skip
-    """Read a file, or a folder of Parquet shards, as `(vectors, ids or None)`.
+    """Read a file, a folder of shards or a glob, as `(vectors, ids or None)`.
 
-    Vectors keep the file's type, and are memory-mapped where the form allows.
+    Vectors keep the file's type, and are memory-mapped where the form allows. Shards come as one array that is read
+    a piece at a time.
 
     Args:
-        member: The array, data set, tensor or Parquet column, where a file holds several.
-        id_column: The member or column that holds ids; in text, also a column's number from 0.
+        columns: The columns of a table that make the vector: names, numbers from 0, or ranges such as "e0:e99".
+        member: The array, data set, tensor or column of vectors, where a file holds several.
+        id_column: The member or column that holds ids; in a table, also a column's number from 0.
         header: Whether a text file's first row holds column names, where that cannot be told.
     """
-    return read(Request(Path(path), member, id_column, header))
+    listed = None if columns is None else [columns] if isinstance(columns, str | int) else list(columns)
+    return read(Request(Path(path), Wanted(listed, member, id_column), header))
 
 
-def read(request: Request) -> Vectors:
-    path = request.path
-    if not path.exists():
-        raise FileNotFoundError(f"{path} does not exist")
-    reader = parquet.read_parquet if path.is_dir() else _READERS.get(path.suffix.lower())
-    if reader is None:
+def files_at(path: Path) -> list[Path]:
+    """All that `read` would open."""
+    return shards_at(path, _READERS) or [path]
+
+
+def read(request: Request) -> tuple[np.ndarray, np.ndarray | None]:
+    shards = shards_at(request.path, _READERS)
+    rows, ids, _ = _read_file(request) if shards is None else read_shards(request, shards, _read_file)
+    if not len(rows) and form_of(request.path) in _TABLES:
+        raise ValueError(f"{request.path} holds no rows")
+    return rows, ids
+
+
+def _read_file(request: Request) -> Vectors:
+    path, form = request.path, form_of(request.path)
+    if form not in _READERS:
         raise ValueError(f"{path}: the suffix must be one of {', '.join(_READERS)}")
-    if path.is_file() and path.stat().st_size == 0:
-        raise ValueError(f"{path} is empty")
+    if path.suffix.lower() in COMPRESSED and form not in (*_TEXT, ".bin"):
+        raise ValueError(f"{path}: only text and word2vec files are read compressed; unpack it first")
+    if request.wanted.columns is not None and form not in _TABLES:
+        raise ValueError(f"{path} is not a table, so it has no columns to name")
+    with open(path, "rb") as file:  # Any OSError after this is the fault of the contents.
+        if not file.read(1):
+            raise ValueError(f"{path} is empty")
+    module, _, reader = _READERS[form].partition(".")
     try:
-        vectors, ids = reader(request)
-        vectors = vectors[None] if vectors.ndim == 1 else vectors
-        if vectors.ndim != 2 or not (vectors.dtype.kind in "fiub" or np.can_cast(vectors.dtype, np.float32)):
-            raise ValueError(f"it holds {vectors.dtype} of shape {vectors.shape}, not a matrix of real numbers")
-        if ids is not None and len(ids) != len(vectors):
-            raise ValueError(f"it holds {len(ids):,} ids for {len(vectors):,} rows")
-    except (ValueError, EOFError) as error:
-        raise ValueError(f"{path}: {error}") from error
-    return vectors, ids
+        rows, ids, columns = getattr(import_module(f"ivfkit.io.{module}"), reader)(request)
+        rows = rows[None] if rows.ndim == 1 else rows
+        if rows.ndim != 2 or not (rows.dtype.kind in "fiub" or np.can_cast(rows.dtype, np.float32)):
+            raise ValueError(f"it holds {rows.dtype} of shape {rows.shape}, not a matrix of real numbers")
+        if ids is not None and len(ids) != len(rows):
+            raise ValueError(f"it holds {len(ids):,} ids for {len(rows):,} rows")
+    except (ValueError, EOFError, OSError, NotImplementedError) as error:
+        is_ours = type(error).__module__ == "builtins" and isinstance(error, ValueError)
+        cause = str(error) if is_ours else f"it is cut short, damaged or not what its suffix says ({error})"
+        raise ValueError(printable(f"{path}: {cause}")) from error
+    return Vectors(rows, ids, columns)

@@ -8,6 +8,7 @@ import contextlib
 import json
 import math
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from itertools import chain
@@ -32,7 +33,7 @@ _DTYPES |= {code: row_type.dtype.str for code, row_type in _ROW_TYPES.items()}
 Path = str | os.PathLike[str]
 
 
-class NewerFormatError(ValueError):
+class OtherFormatError(ValueError):
     pass
 
 
@@ -91,7 +92,7 @@ def reading(path: Path) -> Iterator[Snapshot]:
     with open(path, "rb") as file:
         try:
             yield _parse(file)
-        except NewerFormatError as error:
+        except OtherFormatError as error:
             raise ValueError(f"{path} {error}") from None
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
@@ -102,13 +103,15 @@ def _parse(file: BinaryIO) -> Snapshot:
     reader, size = _Reader(file), os.fstat(file.fileno()).st_size
     length = int(reader.fill(np.empty(1, "<u8"))[0])
     if length > min(size - 8, _LONGEST_HEADER):
+        if re.match(rb"I[A-Za-z]\w\w", length.to_bytes(8, "little")):
+            raise OtherFormatError("is a Faiss index; convert it with `ivfkit import OLD -o NEW`, or ivfkit.from_faiss")
         raise ValueError(f"it claims a header of {length:,} bytes, in a file of {size:,}")
     entries = json.loads(reader.fill(np.empty(length, np.uint8)).tobytes())
     metadata = entries.pop("__metadata__")
     if metadata["format"] != "ivfkit":
         raise ValueError(f"its format is {metadata['format']!r}")
     if int(metadata["version"]) > FORMAT_VERSION:
-        raise NewerFormatError(f"has format version {metadata['version']}, above {FORMAT_VERSION}; upgrade ivfkit")
+        raise OtherFormatError(f"has format version {metadata['version']}, above {FORMAT_VERSION}; upgrade ivfkit")
 
     if any(type(side) is not int or side < 0 for entry in entries.values() for side in entry["shape"]):
         raise ValueError("a shape is not made of counts")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import uuid
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -11,10 +12,11 @@ from numpy.typing import ArrayLike
 
 from ivfkit._core.arrays import Ints, Longs, as_array, to_host
 
-Ids: TypeAlias = ArrayLike | Iterable[int | str]  # One id, or any collection.
+Ids: TypeAlias = ArrayLike | Iterable[int | str | uuid.UUID]  # One id, or any collection.
 
 LARGEST_ID = 2**63 - 1
 ABSENT = -1
+_AS_STRINGS = "pass hashes as strings, such as [str(i) for i in ids]"
 
 
 def parse_ids(ids: Ids, name: str = "ids") -> np.ndarray:
@@ -23,7 +25,7 @@ def parse_ids(ids: Ids, name: str = "ids") -> np.ndarray:
         return ids.copy()
     if isinstance(ids, range) and max(abs(ids.start), abs(ids.stop)) <= LARGEST_ID:
         array = np.arange(ids.start, ids.stop, ids.step, dtype=np.int64)
-    elif isinstance(ids, str | bytes | numbers.Number):
+    elif isinstance(ids, str | bytes | uuid.UUID | numbers.Number):
         array = np.array([ids], object)
     elif isinstance(ids, Iterable) and not hasattr(ids, "__array__") and not hasattr(ids, "__dlpack__"):
         array = np.array(list(ids), object)  # NumPy would turn [1, "a"] into text, and [1, 2**63] into floats.
@@ -37,13 +39,15 @@ def parse_ids(ids: Ids, name: str = "ids") -> np.ndarray:
     kinds = set(map(type, array)) if array.dtype == object else {array.dtype.type}
     if all(issubclass(kind, str) for kind in kinds):
         return np.array(list(map(str.__str__, array.tolist())), object)
+    if all(issubclass(kind, str | uuid.UUID) for kind in kinds):
+        return np.array(list(map(str, array.tolist())), object)
     if any(issubclass(kind, bool | np.bool_) for kind in kinds):
         raise ValueError(f"{name} holds booleans; pass ids rather than a mask, such as np.flatnonzero(mask)")
     if not all(issubclass(kind, numbers.Integral) for kind in kinds) or array.dtype.kind == "m":
         found = " and ".join(sorted(kind.__name__ for kind in kinds))
         raise ValueError(f"{name} must be all integers or all strings, not {found}")
     if array.dtype.kind != "i" and not (array.min() >= -LARGEST_ID and array.max() <= LARGEST_ID):
-        raise ValueError(f"{name} must fit in int64, but reach {max(array.min(), array.max(), key=abs)}")
+        raise ValueError(f"{name} must fit in int64, but reach {max(array.min(), array.max(), key=abs)}; {_AS_STRINGS}")
     return np.array(array, np.int64)
 
 
@@ -62,7 +66,7 @@ def check_new(ids: np.ndarray, rows: int) -> None:
     else:
         ordered = ids if rows < 2 else np.sort(ids)
         if rows and ordered[0] < 0:
-            raise ValueError(f"ids must not be negative, but include {ordered[0]}")
+            raise ValueError(f"ids must not be negative, but include {ordered[0]}; {_AS_STRINGS}")
         repeated = ordered[1:][ordered[1:] == ordered[:-1]].tolist() if rows > 1 else []
     if repeated:
         raise ValueError(f"id {repeated[0]!r} is given more than once")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ivfkit import backend as backends
-from ivfkit._core.arrays import Array, like
+from ivfkit._core.arrays import Array, is_on_host, like
 from ivfkit._core.metrics import Metric
 from ivfkit.backend.packing import Centroids
 from ivfkit.inputs.rows import Rows
@@ -36,7 +36,7 @@ class Model:
         rows, (metric, offset, device) = Rows(matrix, "X"), self.setup
         backend = backends.select(device, rows.dim, metric.key)
         rows.offset, rows.first_row = offset, first_row
-        xp = np if isinstance(rows.array, np.ndarray) else backend.xp
+        xp = np if is_on_host(rows.array) else backend.xp
         with backend.activate():
             shape = (rows.count, len(self.centroids))
             result = xp.empty(shape, result_dtype(rows.array)) if distances else xp.empty(rows.count, np.int32)

@@ -1,0 +1,181 @@
+"""The one rule for every table: which columns are the vector, and which holds the ids. The rest are left alone."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+BASE_NAMES = ("train", "base", "vectors", "embeddings", "embedding", "vector")
+QUERY_NAMES = ("test", "queries", "query", *BASE_NAMES[2:])
+TRUTH_NAMES = ("neighbors", "neighbours", "ids")
+
+_ID_PATTERNS = (re.compile(r"(?i)ids?"), re.compile(r"(?i:(.*[_ .-])?(id|ids|uuid))|.*[a-z]I[dD]"))
+_NUMBERED = re.compile(r"(.*\D|)(\d{1,9})(\D*)", re.DOTALL)
+_LARGE_FAMILY = 8
+_NAME_THEM = "name the vector's columns with columns= or --columns"
+
+
+class Kind(Enum):
+    NUMBER = auto()
+    VECTOR = auto()  # One in each cell.
+    TEXT = auto()
+    OTHER = auto()
+
+
+class Column(NamedTuple):
+    name: str  # Empty if the table has no header.
+    kind: Kind
+    is_index: bool = False  # Of a data frame.
+
+
+class IdSource(Enum):
+    NAMED = auto()
+    INDEX = auto()  # Counts only if it is distinct, and does more than number the rows.
+    WORDS = auto()  # Counts unless it mostly repeats, as a category does.
+
+
+class Roles(NamedTuple):
+    vector: list[int]
+    ids: int | None
+    id_source: IdSource
+
+    @property
+    def used(self) -> list[int]:
+        return self.vector if self.ids is None else [*self.vector, self.ids]
+
+
+def is_id_name(name: str) -> bool:
+    return any(pattern.fullmatch(name) for pattern in _ID_PATTERNS)
+
+
+def some_of(names: Collection[str]) -> str:
+    """For a message."""
+    listed = list(names)
+    return str(listed) if len(listed) <= 8 else f"{str(listed[:6])[:-1]} ... {listed[-1]!r}]"
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What the user has said, if anything."""
+
+    columns: Sequence[str | int] | None = None
+    member: str | None = None
+    id_column: str | int | None = None
+    usual_members: tuple[str, ...] = BASE_NAMES
+
+    def choose_member(self, matrices: Collection[str]) -> str:
+        if self.member is not None:
+            if self.member not in matrices:
+                raise ValueError(f"it has no matrix named {self.member!r}, only {some_of(matrices)}")
+            return self.member
+        usual = [name for name in self.usual_members if name in matrices]
+        if usual or len(matrices) == 1:
+            return next(iter(usual or matrices))
+        if not matrices:
+            raise ValueError("it holds no matrix")
+        raise ValueError(f"it holds several matrices, {some_of(matrices)}; name one with member= or --member")
+
+    def choose_ids(self, names: Collection[str]) -> str | None:
+        if self.id_column is not None:
+            if self.id_column not in names:
+                raise ValueError(f"it has no id column {self.id_column!r}, only {some_of(names)}")
+            return str(self.id_column)
+        for pattern in _ID_PATTERNS:
+            found = [name for name in names if pattern.fullmatch(name)]
+            if len(found) > 1:
+                raise ValueError(f"any of {some_of(found)} could hold the ids; name one with id_column= or --id-column")
+            if found:
+                return found[0]
+        return None
+
+    def choose_vector(self, columns: Sequence[Column]) -> list[int]:
+        places = _places(columns)
+        if self.columns is not None:
+            chosen = [place for item in self.columns for place in _named_places(item, places, len(columns))]
+            if not chosen or len(set(chosen)) < len(chosen):
+                raise ValueError("columns must name at least one column, and none twice")
+            return chosen
+        given_ids = None if self.id_column is None else _place(self.id_column, places, len(columns))
+        free = {n: column for n, column in enumerate(columns) if n != given_ids and not column.is_index}
+        cells = {column.name or str(n): n for n, column in free.items() if column.kind is Kind.VECTOR}
+        if self.member is not None or cells.keys() & self.usual_members:
+            return [cells[self.choose_member(cells)]]
+        free = {n: column for n, column in free.items() if not is_id_name(column.name)}
+        numbers, families = [n for n, column in free.items() if column.kind is Kind.NUMBER], _families(free)
+        if cells:
+            if families and len(families[0]) >= _LARGE_FAMILY:
+                raise ValueError(f"the vector could be {some_of(cells)} or the numbered columns; {_NAME_THEM}")
+            return [cells[self.choose_member(cells)]]
+        if not numbers:
+            raise ValueError(f"it has no column of numbers or of vectors, among {some_of(places)}")
+        return _one_family(families, numbers, columns) or numbers
+
+    def roles(self, columns: Sequence[Column]) -> Roles:
+        vector, places = self.choose_vector(columns), _places(columns)
+        if self.id_column is not None:
+            return Roles(vector, _place(self.id_column, places, len(columns)), IdSource.NAMED)
+        taken = set(vector)
+        rest = {n: column for n, column in enumerate(columns) if n not in taken and column.kind is not Kind.VECTOR}
+        if (name := self.choose_ids([column.name for column in rest.values()])) is not None:
+            return Roles(vector, places[name], IdSource.NAMED)
+        words = [n for n, column in rest.items() if column.kind is Kind.TEXT and not column.is_index]
+        indexes = [n for n, column in rest.items() if column.is_index]
+        if len(indexes) == 1 and columns[indexes[0]].name:
+            return Roles(vector, indexes[0], IdSource.NAMED)
+        if len(words) == 1 and (columns[vector[0]].kind is not Kind.VECTOR or not places):
+            return Roles(vector, words[0], IdSource.WORDS)
+        return Roles(vector, next(iter(indexes), None), IdSource.INDEX)
+
+
+def _places(columns: Sequence[Column]) -> dict[str, int]:
+    return {column.name: place for place, column in reversed(list(enumerate(columns))) if column.name}
+
+
+def _place(item: str | int, places: dict[str, int], width: int) -> int:
+    """Of a name, or else of a number that counts from 0."""
+    if isinstance(item, str) and item in places:
+        return places[item]
+    if not str(item).isdecimal():
+        raise ValueError(f"it has no column {item!r}, only {some_of(list(places)[::-1])}")
+    if int(item) >= width:
+        raise ValueError(f"it has no column {item}; its {width} columns count from 0")
+    return int(item)
+
+
+def _named_places(item: str | int, places: dict[str, int], width: int) -> range:
+    """`first:last` takes in both."""
+    ends = str(item).split(":", 1) if item not in places and ":" in str(item) else [item]
+    return range(_place(ends[0], places, width), _place(ends[-1], places, width) + 1)
+
+
+def _families(columns: dict[int, Column]) -> list[list[int]]:
+    """Columns whose names differ only in a number, largest family first, and each in the order of its numbers.
+
+    A member that holds text stays in, so that it is refused and not passed over.
+    """
+    by_stem = defaultdict(list)
+    for place, column in columns.items():
+        if parts := _NUMBERED.fullmatch(column.name):
+            by_stem[parts[1], parts[3]].append((int(parts[2]), place))
+    families = [
+        [place for _, place in members]
+        for members in map(sorted, by_stem.values())
+        if len(members) >= _LARGE_FAMILY or 2 <= len(members) == members[-1][0] + (members[0][0] == 0)
+        if 2 * sum(columns[place].kind is Kind.NUMBER for _, place in members) >= len(members)
+    ]
+    return sorted(families, key=len, reverse=True)
+
+
+def _one_family(families: list[list[int]], numbers: list[int], columns: Sequence[Column]) -> list[int] | None:
+    """The largest, if it outnumbers the other columns of numbers and has no rival."""
+    if not families:
+        return None
+    largest, rival = families[0], len(families[1]) if len(families) > 1 else 0
+    if 2 * len(largest) > len({*numbers, *largest}) and rival < _LARGE_FAMILY:
+        return largest
+    if len(largest) == 2:  # As in x1, y1, x2, y2.
+        return None
+    first, last = columns[largest[0]].name, columns[largest[-1]].name
+    raise ValueError(f"the vector could be {first!r} to {last!r}, or other columns of numbers; {_NAME_THEM}")

@@ -1,0 +1,164 @@
+"""Arrow tables and data frames, as vectors and ids."""
+
+import uuid
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Protocol, TypeGuard
+
+import numpy as np
+
+from ivfkit._core.arrays import from_arrow, is_arrow_list, library_of
+from ivfkit.inputs.columns import Column, IdSource, Kind, Wanted
+from ivfkit.inputs.spelled import kind_of, vectors_from
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+SAMPLE_ROWS = 8
+_EXACT_FLOATS = 2**53
+
+
+class Frame(Protocol):
+    """Of pandas, polars or Arrow."""
+
+    columns: Sequence[object]
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, which: object) -> "Frame": ...
+
+
+def _is_text(kind: "pa.DataType") -> bool:
+    import pyarrow as pa
+
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind))
+
+
+def kind_of_type(kind: "pa.DataType") -> Kind:
+    import pyarrow as pa
+
+    kind = getattr(kind, "storage_type", kind)
+    if is_arrow_list(kind):
+        return Kind.VECTOR if kind_of_type(kind.value_type) in (Kind.NUMBER, Kind.VECTOR) else Kind.OTHER
+    if pa.types.is_dictionary(kind):
+        return kind_of_type(kind.value_type)
+    is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+    return Kind.NUMBER if is_number or pa.types.is_decimal(kind) else Kind.TEXT if _is_text(kind) else Kind.OTHER
+
+
+def kind_of_values(values: Sequence[object]) -> Kind:
+    """Of some of a column's Python objects."""
+    present = [value for value in values if value is not None and value is not np.nan]
+    if present and all(isinstance(value, str) for value in present):
+        return Kind.VECTOR if kind_of(list(map(str, present))) is Kind.VECTOR else Kind.TEXT
+    first = np.asarray(next(iter(present), None), object)
+    if not first.size or not hasattr(first.flat[0], "__float__") or isinstance(first.flat[0], uuid.UUID):
+        return Kind.OTHER
+    return Kind.VECTOR if first.ndim else Kind.NUMBER
+
+
+def columns_of(sample: "pa.Table") -> list[Column]:
+    """Text may turn out to be vectors."""
+    kinds = [kind_of_type(field.type) for field in sample.schema]
+    return [
+        Column(name, kind_of_values(sample[place][:SAMPLE_ROWS].to_pylist()) if kind is Kind.TEXT else kind)
+        for place, (name, kind) in enumerate(zip(sample.column_names, kinds, strict=True))
+    ]
+
+
+def matrix_of(batch: "pa.RecordBatch | pa.Table", first_row: int = 0) -> np.ndarray:
+    """All its columns, side by side."""
+    import pyarrow as pa
+
+    kinds = set(batch.schema.types)
+    if isinstance(batch, pa.RecordBatch) and kinds in ({pa.float32()}, {pa.float64()}):
+        matrix = np.asarray(batch.to_tensor(null_to_nan=True).to_numpy())
+        if not np.isnan(matrix.sum()):  # Otherwise, a null may have to be named.
+            return matrix
+    pieces = []
+    for name, column in zip(batch.column_names, batch.columns, strict=True):
+        kind = kind_of_type(column.type)
+        if kind is Kind.TEXT and batch.num_columns == 1 and len(column) and not column.null_count:
+            return vectors_from(column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column, first_row)
+        if kind in (Kind.TEXT, Kind.OTHER) and not column.null_count:
+            raise ValueError(f"column {name!r} holds {column.type}, not numbers")
+        pieces.append(from_arrow(column.cast(pa.float64()) if pa.types.is_decimal(column.type) else column, first_row))
+    return pieces[0] if len(pieces) == 1 and pieces[0].ndim == 2 else np.column_stack(pieces)
+
+
+def ids_of(column: "pa.ChunkedArray") -> np.ndarray:
+    """Integers as they are, and anything else as `str`."""
+    import pyarrow as pa
+
+    kind = getattr(column.type, "storage_type", column.type)
+    ids = from_arrow(column.cast(kind.value_type) if pa.types.is_dictionary(kind) else column)
+    if kind == pa.binary(16):
+        return np.array([str(uuid.UUID(bytes=raw)) for raw in ids], object)
+    if ids.dtype.kind == "f":
+        if not ((ids == np.round(ids)) & (abs(ids) < _EXACT_FLOATS)).all():
+            raise ValueError("its ids are floats, which may have been rounded; store them as integers or strings")
+        return ids.astype(np.int64)
+    if ids.dtype.kind in "iu" or kind_of_type(kind) is Kind.TEXT:
+        return ids
+    return np.array([value.decode() if isinstance(value, bytes) else str(value) for value in ids], object)
+
+
+def vouched(ids: np.ndarray, source: IdSource) -> np.ndarray | None:
+    """The ids, unless the column that was guessed to hold them proves to name nothing."""
+    if source is IdSource.NAMED:
+        return ids
+    distinct = len(set(ids.tolist()))
+    if source is IdSource.WORDS:
+        return ids if 2 * distinct > len(ids) else None
+    return ids if distinct == len(ids) and not np.array_equal(ids, np.arange(len(ids))) else None
+
+
+def is_table(value: object) -> TypeGuard[Frame]:
+    return library_of(value) in ("pandas", "polars", "pyarrow") and hasattr(value, "columns")
+
+
+def _columns_of_frame(frame: Frame) -> list[Column]:
+    if library_of(frame) != "pandas":
+        return columns_of(_as_arrow(frame[:SAMPLE_ROWS]))
+    head = frame.iloc[:SAMPLE_ROWS]  # type: ignore[attr-defined]
+    return [
+        Column(str(name), Kind.NUMBER if dtype.kind in "fiubc" else kind_of_values(head.iloc[:, place].tolist()))
+        for place, (name, dtype) in enumerate(head.dtypes.items())
+    ]
+
+
+def _as_arrow(frame: Frame) -> "pa.Table":
+    return frame.to_arrow() if hasattr(frame, "to_arrow") else frame
+
+
+def frame_vectors(frame: Frame, every_number: bool = False) -> np.ndarray:
+    """With `every_number`, a frame that holds nothing but numbers is taken whole, as scikit-learn would take it."""
+    columns = _columns_of_frame(frame)
+    is_whole = not len(frame) or (every_number and all(column.kind is Kind.NUMBER for column in columns))
+    chosen = list(range(len(columns))) if is_whole else Wanted().choose_vector(columns)
+    if library_of(frame) != "pandas":
+        return matrix_of(_as_arrow(frame).select(chosen))
+    part = frame if chosen == list(range(len(columns))) else frame.iloc[:, chosen]  # type: ignore[attr-defined]
+    values = np.asarray(part)
+    if is_whole or columns[chosen[0]].kind is not Kind.VECTOR:
+        return values
+    if not isinstance(values[0, 0], str):
+        return values[:, 0]
+    import pyarrow as pa
+
+    return matrix_of(pa.table([pa.array(values[:, 0], from_pandas=True)], [columns[chosen[0]].name]))
+
+
+def frame_ids(frame: object) -> np.ndarray | None:
+    """From a column that is named as holding them, if this is a table."""
+    if not is_table(frame):
+        return None
+    names = list(map(str, getattr(frame, "column_names", None) or frame.columns))
+    try:
+        name = Wanted().choose_ids(names)
+    except ValueError as error:
+        raise ValueError(f"{str(error).partition(';')[0]}; pass one of them as ids") from None
+    if name is None:
+        return None
+    if library_of(frame) == "pandas":
+        return np.asarray(frame[name])
+    return ids_of(_as_arrow(frame[name]))
