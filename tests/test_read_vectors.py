@@ -85,9 +85,16 @@ COPIED = {
 }
 
 
+def write(name, folder):
+    try:
+        (MAPPED | COPIED)[name](folder / name)
+    except pa.ArrowNotImplementedError:
+        pytest.skip("this PyArrow cannot write the form")
+
+
 @pytest.mark.parametrize("name", [*MAPPED, *COPIED])
 def test_every_form_gives_the_same_vectors(tmp_path, name):
-    (MAPPED | COPIED)[name](tmp_path / name)
+    write(name, tmp_path)
     vectors, ids = read_vectors(tmp_path / name)
     np.testing.assert_array_equal(vectors.astype(np.float32), ROWS)
     assert ids is None and (isinstance(vectors, np.memmap) or name not in MAPPED)
@@ -197,7 +204,7 @@ def test_text_too_precise_for_float32_stays_float64(tmp_path):
     "name", [name for name in MAPPED | COPIED if name.split(".")[-1] not in ("csv", "tsv", "txt", "shards", "jsonl")]
 )
 def test_cut_files_are_refused(tmp_path, name):
-    (MAPPED | COPIED)[name](tmp_path / name)
+    write(name, tmp_path)
     (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-3])
     flat = name.startswith("a.") and name.endswith(("npy", "vecs", "bin"))
     with pytest.raises(ValueError, match="row 11" if flat else r"cut short|bytes"):

@@ -132,6 +132,16 @@ def test_json_that_is_not_regular(tmp_path):
             read_vectors(path)
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_a_faulty_column_of_vectors_is_never_passed_over(tmp_path, name):
+    for first in (None, "n/a"):
+        WRITERS[name](pd.DataFrame({"embedding": [[first, 1.5], [2.5, 3.5]], "n_tokens": 7}), tmp_path / name)
+        with pytest.raises(ValueError, match="row 0"):
+            read_vectors(tmp_path / name)
+    WRITERS[name](pd.DataFrame({"embedding": [["0.5", "1.5"]] * 2, "n_tokens": 7}), tmp_path / name)
+    assert read_vectors(tmp_path / name)[0].tolist() == [[0.5, 1.5]] * 2
+
+
 def test_a_space_in_quotes_is_part_of_an_id(tmp_path):
     (tmp_path / "a.csv").write_text('id,x,y\n"a ",1,2\nb ,3,4\n')
     assert read_vectors(tmp_path / "a.csv")[1].tolist() == ["a ", "b"]

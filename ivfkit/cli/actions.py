@@ -14,6 +14,7 @@ from ivfkit.cli.source import Source
 from ivfkit.index.evaluation import recall_against_speed
 from ivfkit.inputs.columns import BASE_NAMES, QUERY_NAMES, TRUTH_NAMES, Wanted
 from ivfkit.io import binary, outputs, vectors
+from ivfkit.io.atomic import lock_file
 from ivfkit.io.hdf5 import declared_metric
 from ivfkit.io.request import Request, open_text
 from ivfkit.storage.ids import LARGEST_ID, parse_ids
@@ -45,7 +46,7 @@ def _check_output(path: Path, suffixes: tuple[str, ...], *inputs: Path) -> None:
 def _turn(path: Path) -> FileLock:
     """Commands that write one index take turns, so that none overwrites another's change."""
     real = Path(os.path.realpath(path))
-    return FileLock(real.with_name(f".{real.name}.lock"))
+    return FileLock(lock_file(real.with_name(f".{real.name}.lock"), real))
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from ivfkit.distributed.shards import Shards
 from ivfkit.distributed.storage import ShardedStorage
 from ivfkit.index import saving
 from ivfkit.index.state import IndexState
-from ivfkit.io.atomic import replacing
+from ivfkit.io.atomic import lock_file, replacing
 from ivfkit.persistence import index_file
 from ivfkit.persistence.snapshot import Snapshot
 
@@ -29,7 +29,7 @@ _OUR_FILE = re.compile(r"[0-9a-f]{16}-(common|shard\d+)\.ivf")
 def write(state: IndexState, shards: Shards, path: str | os.PathLike[str]) -> None:
     folder, stem = Path(path).absolute(), uuid.uuid4().hex[:16]
     folder.mkdir(exist_ok=True)
-    with FileLock(folder / ".lock"):
+    with FileLock(lock_file(folder / ".lock", folder)):
         if (folder / MANIFEST).exists():
             _manifest(folder)  # Refuses to replace some other program's file.
         names, id_map = [f"{stem}-shard{number}.ivf" for number in range(len(shards))], state.id_map

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-BASE_NAMES = ("train", "base", "vectors", "embeddings", "embedding", "vector")
-QUERY_NAMES = ("test", "queries", "query", *BASE_NAMES[2:])
+_VECTOR_NAMES = ("vectors", "embeddings", "embedding", "vector")
+BASE_NAMES = ("train", "base", *_VECTOR_NAMES)
+QUERY_NAMES = ("test", "queries", "query", *_VECTOR_NAMES)
 TRUTH_NAMES = ("neighbors", "neighbours", "ids")
 
 _ID_PATTERNS = (re.compile(r"(?i)ids?"), re.compile(r"(?i:(.*[_ .-])?(id|ids|uuid))|.*[a-z]I[dD]"))
@@ -100,6 +101,9 @@ class Wanted:
         given_ids = None if self.id_column is None else _place(self.id_column, places, len(columns))
         free = {n: column for n, column in enumerate(columns) if n != given_ids and not column.is_index}
         cells = {column.name or str(n): n for n, column in free.items() if column.kind is Kind.VECTOR}
+        if not cells:  # One that has the name must be read or refused, whatever it seems to hold.
+            names = (self.member, *_VECTOR_NAMES)
+            cells = {name: n for n, (name, kind, _) in free.items() if name in names and kind is not Kind.NUMBER}
         if self.member is not None or cells.keys() & self.usual_members:
             return [cells[self.choose_member(cells)]]
         free = {n: column for n, column in free.items() if not is_id_name(column.name)}

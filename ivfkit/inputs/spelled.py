@@ -23,6 +23,7 @@ _WRAPPING = r"(?:dtype|device|grad_fn|shape)=(?:\([^)]*\)|[^,)]*)|\b[A-Za-z_][\w
 _PUNCTUATION = "[]{}(),;|"
 _AS_SPACES = str.maketrans(_PUNCTUATION, " " * len(_PUNCTUATION))
 _BRACKETED = re.compile(r"[\w.]*[\[{(].*[\]})](::\w+)?", re.DOTALL)
+_BYTES_AS_SPACES = bytes.maketrans(f"{_PUNCTUATION}'\"".encode(), b" " * (len(_PUNCTUATION) + 2))
 _IS_NUMBER = re.compile(NUMBER, re.ASCII).fullmatch
 
 
@@ -90,7 +91,7 @@ def vectors_from(cells: "pa.Array", first_row: int = 0) -> np.ndarray:
     if pc.any(gaps := pc.match_substring_regex(cells, r"[,;]\s*[,;]")).as_py():
         raise ValueError(f"row {first_row + pc.index(gaps, True).as_py()} has an empty place in its vector")
     _, offsets, text = cells.buffers()
-    blanked = text.to_pybytes().translate(bytes.maketrans(_PUNCTUATION.encode(), b" " * len(_PUNCTUATION)))
+    blanked = text.to_pybytes().translate(_BYTES_AS_SPACES)
     cells = pa.LargeStringArray.from_buffers(len(cells), offsets, pa.py_buffer(blanked), offset=cells.offset)
     parts = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(cells))
     widths = pc.list_value_length(parts).to_numpy()

@@ -1,5 +1,6 @@
 """Arrow tables and data frames, as vectors and ids."""
 
+import numbers
 import uuid
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol, TypeGuard
@@ -50,10 +51,14 @@ def kind_of_values(values: Sequence[object]) -> Kind:
     present = [value for value in values if value is not None and value is not np.nan]
     if present and all(isinstance(value, str) for value in present):
         return Kind.VECTOR if kind_of(list(map(str, present))) is Kind.VECTOR else Kind.TEXT
-    first = np.asarray(next(iter(present), None), object)
-    if not first.size or not hasattr(first.flat[0], "__float__") or isinstance(first.flat[0], uuid.UUID):
-        return Kind.OTHER
-    return Kind.VECTOR if first.ndim else Kind.NUMBER
+    lists = [value for value in present if isinstance(value, list | tuple) or getattr(value, "shape", None)]
+    if lists:  # One bad value must not make a column of vectors into one that is passed over.
+        items = [item for value in lists for item in value[:SAMPLE_ROWS]]  # type: ignore[index]
+        is_numeric = (
+            kind_of_values(items) in (Kind.NUMBER, Kind.VECTOR) or kind_of(list(map(str, items))) is Kind.NUMBER
+        )
+        return Kind.VECTOR if is_numeric else Kind.OTHER
+    return Kind.NUMBER if any(isinstance(value, numbers.Number | np.bool_) for value in present) else Kind.OTHER
 
 
 def columns_of(sample: "pa.Table") -> list[Column]:

@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import json as arrow_json
 
+from ivfkit._core.arrays import check_widths
 from ivfkit.inputs.columns import Column, Kind
 from ivfkit.inputs.spelled import NotANumberError, numbers_from
-from ivfkit.inputs.tables import ids_of, kind_of_values, matrix_of, vouched
+from ivfkit.inputs.tables import ids_of, kind_of_type, kind_of_values, matrix_of, vouched
 from ivfkit.io.request import Request, Vectors, open_bytes, open_text
 from ivfkit.io.stacking import column_names, narrowed, stacked, table_matrix
 
@@ -57,11 +58,18 @@ def _parse_regular(
 
 
 def _batch_matrix(batch: list[Row], vector: list[str], done: int) -> np.ndarray:
+    """Numbers in quotes are taken a row at a time, and so is a batch with a value that is no number."""
     try:
-        return matrix_of(pa.table({name: [row[name] for row in batch] for name in vector}), done)
+        table = pa.table({name: [row[name] for row in batch] for name in vector})
+        kinds = set(map(kind_of_type, table.schema.types))
     except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):
-        if len(batch) > 1:
-            return stacked((_batch_matrix([row], vector, done + n) for n, row in enumerate(batch)), len(batch))
+        kinds = {Kind.OTHER}
+    if kinds <= {Kind.NUMBER, Kind.VECTOR} or (kinds == {Kind.TEXT} and len(vector) == 1):
+        return matrix_of(table, done)
+    if len(batch) > 1:
+        rows = [_batch_matrix([row], vector, done + n)[0] for n, row in enumerate(batch)]
+        check_widths(np.array(list(map(len, rows))), done)
+        return np.array(rows)
     try:
         return numbers_from(pa.array(list(map(str, np.ravel(np.array([batch[0][name] for name in vector], object))))))[
             None

@@ -93,7 +93,7 @@ def _parse_regular(
 
 def _parse_forgivingly(text: str, layout: Layout, roles: Roles) -> tuple[np.ndarray, pa.Array | None]:
     width, blanks, pieces, labels = len(layout.columns), _unlabelled_blanks(layout), [], []
-    is_spread, done = len(roles.vector) > 1 or layout.columns[roles.vector[0]].kind is not Kind.VECTOR, 0
+    is_spread, done = len(roles.vector) > 1 or layout.columns[roles.vector[0]].kind is Kind.NUMBER, 0
     rows = (row for row in records(io.StringIO(text, newline=""), layout.separator) if row.start >= layout.start)
     while batch := list(islice(rows, _BATCH_VALUES // width + 1)):
         for number, (start, fields) in enumerate(batch, done):
