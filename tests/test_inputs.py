@@ -11,7 +11,10 @@ WHOLE = np.round(X[:200] * 10).clip(-100, 100)
 
 class OnlyDlpack:
     def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+        self._array, self.__dlpack_device__ = array, array.__dlpack_device__
+
+    def __dlpack__(self, **options):
+        return self._array.__dlpack__(**options)
 
 
 def _arrow(rows):

@@ -1,4 +1,4 @@
-"""`read_vectors` against the faster of pandas and PyArrow, each turning the same file into a matrix."""
+"""`read_vectors` against the faster of pandas and PyArrow, each turning the same file into a row-major matrix."""
 
 import tempfile
 import tracemalloc
@@ -23,7 +23,7 @@ def _cells(column: pa.ChunkedArray) -> np.ndarray:
 
 
 def _spread(table: pa.Table) -> np.ndarray:
-    return table.drop_columns("id").to_pandas().to_numpy()
+    return np.ascontiguousarray(table.drop_columns("id").to_pandas())
 
 
 def _parsed_cells(path: Path) -> np.ndarray:
@@ -33,7 +33,7 @@ def _parsed_cells(path: Path) -> np.ndarray:
 _Peers = dict[str, Callable[[Path], np.ndarray]]
 _SPREAD_CSV: _Peers = {
     "PyArrow": lambda path: _spread(csv.read_csv(path)),
-    "pandas": lambda path: pd.read_csv(path, index_col="id").to_numpy(),
+    "pandas": lambda path: np.ascontiguousarray(pd.read_csv(path, index_col="id")),
 }
 _FORMS: dict[str, _Peers] = {
     "spread.csv": _SPREAD_CSV,

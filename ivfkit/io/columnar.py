@@ -12,7 +12,7 @@ from ivfkit.inputs.tables import SAMPLE_ROWS, columns_of, ids_of, kind_of_type, 
 from ivfkit.io.request import Request, Vectors
 from ivfkit.io.stacking import column_names, matrices, narrowed, stacked
 
-_BATCH_ROWS = 4096
+_BATCH_ROWS, _FEW_COLUMNS = 2000, 8
 _UNNAMED_INDEXES = ("__index_level_", "__null_dask_index__")
 
 
@@ -79,13 +79,15 @@ def _read(
 
 
 def read_parquet(request: Request) -> Vectors:
+    def batches(names: list[str], rows: int) -> Iterator[pa.RecordBatch]:
+        if len(names) <= _FEW_COLUMNS:
+            yield from file.iter_batches(rows, columns=names)
+        else:  # Many columns decode several times faster a row group at a time.
+            for group in range(file.num_row_groups):
+                yield from filter(len, file.read_row_group(group, names).to_batches(rows))
+
     with parquet.ParquetFile(request.path) as file:
-        return _read(
-            request,
-            file.schema_arrow,
-            file.metadata.num_rows,
-            lambda names, rows: file.iter_batches(rows, columns=names),
-        )
+        return _read(request, file.schema_arrow, file.metadata.num_rows, batches)
 
 
 def read_arrow(request: Request) -> Vectors:
