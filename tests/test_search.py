@@ -11,6 +11,7 @@ import pytest
 
 import ivfkit
 from ivfkit import backend as backends
+from ivfkit.search import searcher
 from tests.reference import (
     METRICS,
     X,
@@ -248,3 +249,28 @@ def test_the_published_neighbours_of_texmex(device):
     assert_same([index.centroids, *index.search(queries)], [on_cpu.centroids, *on_cpu.search(queries)])
     models = [ivfkit.KMeans(100, random_state=0, device=where).fit(base) for where in (device, "cpu")]
     assert_same(*([model.cluster_centers_, model.labels_, model.objectives_] for model in models))
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("count", [300, 4000])
+def test_repeating_a_small_search_takes_a_shortcut_to_the_same_answer(monkeypatch, metric, count):
+    index, queries = ivfkit.build(normal(count, 9), map(str, range(count)), metric=metric), normal(3, 9, 1)
+    for arguments in ({}, {"nprobe": 2}, {"recall": 0.8}, {"nprobe": 1000}):
+        expected = [index.search(batch.tolist(), **arguments) for batch in (queries, queries[0])]
+        for _ in range(2):
+            index.search(queries, **arguments)
+        with monkeypatch.context() as patch:
+            patch.delattr(searcher, "search")
+            for batch, slow in zip((queries, queries[0]), expected, strict=True):
+                found = index.search(batch, **arguments)
+                assert_same((*found, found.rows_scanned), (*slow, slow.rows_scanned))
+    for odd in (queries.astype(float), np.asfortranarray(queries), queries.astype(">f4")):
+        assert_same(index.search(odd), index.search(queries))
+    assert index.search(queries[:0]).ids.shape == (0, 10)
+    for bad, message in ((queries * np.nan, "NaN"), (queries[:, :8].copy(), "9 dimensions"), (queries[None], "shape")):
+        with pytest.raises(ValueError, match=message):
+            index.search(bad)
+    with pytest.raises((TypeError, ValueError), match="k"):
+        index.search(queries, 10.0)
+    index.remove(first := index.search(queries).ids[0, 0])
+    assert first not in index.search(queries).ids

@@ -6,7 +6,7 @@ They rank by one of the keys in `_core/metrics.py`, smallest first.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
@@ -25,6 +25,11 @@ class Found(NamedTuple):
     keys: Array
     ids: Array
     rows_scanned: Array
+
+
+# From any NumPy array to keys, ids and rows scanned. It gives None if the queries need converting, are refused,
+# are many, or find under k rows.
+Shortcut = Callable[[np.ndarray], tuple[Array, Array, Array] | None]
 
 
 class ChunkedRows(Protocol):
@@ -118,6 +123,9 @@ class Backend(TableBackend, Protocol):
         Also returns the fewest rows scanned for any query; or `REFUSED`, with void results, if a query
         holds NaN or a magnitude above `rounding.LARGEST_MAGNITUDE`.
         """
+
+    def shortcut(self, centroids: Centroids, table: Table, effort: int | Rule, k: int) -> Shortcut | None:
+        """`search` for a few queries on the host, with all else settled now; or None if that would save nothing."""
 
     def within(self, values: Array, limits: Array) -> tuple[Array, Array, int]:
         """The float32 `values`, (rows, columns), that are at most their row's limit.

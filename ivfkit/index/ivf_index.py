@@ -136,13 +136,22 @@ class IVFIndex:
             recall: The mean recall to reach, instead of an nprobe. The default is 0.95.
             allow: The only ids to return: a collection, or the result of `select`.
         """
+        state, arguments = self._root.state, None
+        is_plain = (
+            type(k) is int and (nprobe is None or type(nprobe) is int) and (recall is None or type(recall) is float)
+        )
+        if is_plain and allow is None and not progress and type(queries) is np.ndarray:
+            shortcut = state.shortcuts.get(arguments := (k, nprobe, recall))
+            if shortcut and (found := shortcut(queries)):
+                return SearchResult(self._metric.distances(found[0]), state.id_map.ids_of(found[1]), found[2])
         rows, k = Rows(queries, "queries", self._dim), whole_number("k", k)
         wanted, selection = effort.checked(nprobe, recall), self._selection(allow)
-        state = self._state
         with self._backend.activate():
             allowed = state.rows_in(selection)
             if isinstance(wanted, effort.Recall):
                 wanted = effort.cheapest_for(wanted, k, allowed, state.storage.all_rows, state.calibration)
+            if arguments:
+                state.note_search(arguments, allowed, k, wanted)
             return SearchResult(*self._deliver(state, rows, *searcher.search(allowed, rows, k, wanted, progress)))
 
     def search_exact(

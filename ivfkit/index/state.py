@@ -9,8 +9,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ivfkit._core.arrays import Longs
+from ivfkit._core.cached import cached
+from ivfkit.backend.base import Shortcut
 from ivfkit.inputs.rows import Rows
+from ivfkit.search import searcher
 from ivfkit.search.calibration import Calibration, Tuning
+from ivfkit.search.effort import Effort
 from ivfkit.search.selection import Selection
 from ivfkit.storage.base import Fit, NewRows, RowSet, Storage
 from ivfkit.storage.ids import IdMap, check_new, distinct
@@ -20,6 +24,7 @@ from ivfkit.training import cells
 _BASELINE_ROWS = 200
 # Of the rows present. This keeps an index of 128 dimensions within 1.5 times its float32 rows.
 _MOST_REMOVED_SHARE, _ALWAYS_TOLERATED_ROWS = 32, 512
+_SHORTCUTS_KEPT = 32
 _NO_IDS = np.zeros(0, np.int64)
 
 
@@ -47,6 +52,17 @@ class IndexState:
     def around(cls, storage: Storage, id_map: IdMap, seed: int, training_rows: int | None = None) -> IndexState:
         """With no history."""
         return cls(storage, id_map, Calibration.starting(storage, Tuning(seed)), Baseline(storage.fit(), training_rows))
+
+    @cached
+    def shortcuts(self) -> dict[object, Shortcut | None]:
+        """By the arguments of earlier searches. One is made at the second, since a state may be searched only once."""
+        return {}
+
+    def note_search(self, arguments: object, allowed: RowSet, k: int, effort: Effort) -> None:
+        if len(self.shortcuts) >= _SHORTCUTS_KEPT:
+            self.shortcuts.clear()
+        if self.shortcuts.get(arguments) is None:
+            self.shortcuts[arguments] = searcher.shortcut(allowed, k, effort) if arguments in self.shortcuts else None
 
     def rows_in(self, selection: Selection | None) -> RowSet:
         if selection is None:

@@ -14,7 +14,7 @@ class SearchResult(tuple[Array, Array]):
     """For each query, the eligible rows in the cells visited."""
 
     def __new__(cls, distances: Array, ids: Array, rows_scanned: Array) -> "SearchResult":
-        result = super().__new__(cls, (distances, ids))
+        result = tuple.__new__(cls, (distances, ids))
         result.rows_scanned = rows_scanned
         return result
 

@@ -5,7 +5,7 @@ import numpy as np
 from ivfkit._core.arrays import Array, full_like
 from ivfkit._core.progress import Progress
 from ivfkit._core.spans import batches
-from ivfkit.backend.base import Found
+from ivfkit.backend.base import Found, Shortcut
 from ivfkit.backend.packing import no_results
 from ivfkit.backend.stopping import Rule
 from ivfkit.inputs.rows import Rows
@@ -39,6 +39,21 @@ def search(allowed: RowSet, queries: Rows, k: int, effort: Effort, progress: boo
     keys, ids = full_like(found.keys, (queries.count, k), np.inf), full_like(found.ids, (queries.count, k), -1)
     keys[:, :depth], ids[:, :depth] = found.keys, found.ids
     return Found(keys, ids, found.rows_scanned)
+
+
+def shortcut(allowed: RowSet, k: int, effort: Effort) -> Shortcut | None:
+    """For later small searches of the same rows."""
+    partition = allowed.partition
+    if effort is Exact.BY_BOUNDS or allowed.table is None or k > allowed.count:
+        return None
+    effort = (
+        partition.nlist
+        if isinstance(effort, Exact)
+        else min(effort, partition.nlist)
+        if isinstance(effort, int)
+        else effort
+    )
+    return allowed.backend.shortcut(partition.probing, allowed.table, effort, k)
 
 
 def search_radius(allowed: RowSet, queries: Rows, limit: float, progress: bool | None) -> tuple[Array, Array, Array]:

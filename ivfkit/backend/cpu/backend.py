@@ -2,47 +2,35 @@
 
 import math
 from contextlib import AbstractContextManager, nullcontext
-from types import ModuleType
 
 import numpy as np
 
 from ivfkit._core.arrays import Array, Namespace, to_host
 from ivfkit._core.metrics import COSINE, IP
-from ivfkit._core.spans import batch_length
-from ivfkit.backend.base import Assignment, ChunkedRows, Found, SeedPool
+from ivfkit.backend.base import Assignment, ChunkedRows, Found, SeedPool, Shortcut
 from ivfkit.backend.codecs import FLOAT_CENTROIDS_UP_TO
-from ivfkit.backend.cpu import dense, job, reassign, rounds, scan, search, seeding, threads
+from ivfkit.backend.cpu import dense, job, reassign, scan, seeding, threads
 from ivfkit.backend.cpu import rows as row_passes
 from ivfkit.backend.cpu import sums as summing
+from ivfkit.backend.cpu.costs import dense_cost, most_queries, scan_cost
+from ivfkit.backend.cpu.whole_search import WholeSearch
 from ivfkit.backend.means import means
 from ivfkit.backend.packing import Centroids, no_results
 from ivfkit.backend.stopping import Rule
 from ivfkit.backend.table import RowSource, Table
 from ivfkit.backend.tally import MOVED_AT, SUMS_AT, FixedPoint, Report
 
-_BATCH_QUERIES = 16384  # Beyond this, queries and their shortlists fall out of cache.
-_USUAL_SHARE_PROBED = 16
 _FEW_VALUES = 1 << 20
 _NO_CONTEXT = nullcontext()
 _NO_PROBES = np.empty((0, 0), np.int64)
 _NO_WEIGHTS, _NO_LABELS = np.empty(0, np.float64), np.empty(0, np.int32)
 
 
-def _dense_cost(centroids: np.ndarray) -> float:
-    """Nanoseconds a row, like every cost here fitted on one CPU. A poor fit costs only time."""
-    count, dim = centroids.shape
-    return float(count * (dim + 6) / 32 + dim / 4)
-
-
-def _scan_cost(table: Table, width: int, k: int) -> float:
-    return max(width, 1) * (table.typical_cell_size + 64) * (table.dim + 16) / 150 + k * (50 + table.dim / 4)
-
-
 def _is_worth_screening(centroids: Centroids, rows: int) -> bool:
     count, dim = centroids.values.shape
     if dim <= FLOAT_CENTROIDS_UP_TO:  # That screen is float32 too, and gains only from bounds kept between rounds.
         return bool(dim > 8 and count >= 512)
-    saving = _dense_cost(centroids.values) - (75 + 0.6 * dim + count * (dim + 40) / 125)
+    saving = dense_cost(centroids.values) - (75 + 0.6 * dim + count * (dim + 40) / 125)
     return bool(saving * rows > (0 if centroids.is_coded else 60_000 + count * dim))
 
 
@@ -127,7 +115,7 @@ class CpuBackend:
         def task(part: slice) -> None:
             dense.all_keys(values, padded[part], subtract, keys[part], dense.workspace(values.shape[1]))
 
-        threads.split(task, len(queries), _dense_cost(values))
+        threads.split(task, len(queries), dense_cost(values))
         if centroids.key == COSINE:
             np.minimum(keys, 4, out=keys)
             keys[self.norms(queries) == 0] = 2
@@ -145,7 +133,7 @@ class CpuBackend:
         def task(part: slice) -> None:
             dense.nearest(rows[part], padded, cap, keys[part], labels[part], dense.workspace(values.shape[1]))
 
-        threads.split(task, len(rows), _dense_cost(values))
+        threads.split(task, len(rows), dense_cost(values))
         if spherical:
             zero = self.norms(rows) == 0
             keys[zero], labels[zero] = 2, 0
@@ -206,42 +194,16 @@ class CpuBackend:
             work = np.empty(scan.work_bytes(dim, cells, len(scanned[part]), k, width), np.uint8)
             scan.scan(table.descriptor_address, queries[part], probes[part], keys[part], ids[part], scanned[part], work)
 
-        threads.split(task, count, _scan_cost(table, width, k), self._most_queries(job.query_bytes(k) + 16 * width))
+        threads.split(task, count, scan_cost(table, width, k), most_queries(self, job.query_bytes(k) + 16 * width))
         return scanned
 
     def search(
         self, centroids: Centroids, table: Table, queries: Array, effort: int | Rule, k: int
     ) -> tuple[Found, int]:
-        if type(queries) is not np.ndarray:
-            queries = to_host(queries)
-        (count, dim), cells = queries.shape, table.cells
-        keys, ids, scanned = np.empty((count, k), np.float32), np.empty((count, k), np.int64), np.empty(count, np.int64)
-        compiled: ModuleType
-        given: tuple[int, ...]
-        if isinstance(effort, Rule):
-            compiled, given, width = rounds, (table.descriptor_address, effort.record_address), 0
-        else:
-            compiled, given, width = (
-                search,
-                (centroids.table.descriptor_address, table.descriptor_address, effort),
-                effort,
-            )
-        if count == 1:
-            work = np.empty(compiled.work_bytes(dim, cells, 1, width, k), np.uint8)
-            return Found(keys, ids, scanned), compiled.search(*given, queries, keys, ids, scanned, work)
-        fewest = []
+        return WholeSearch(centroids, table, effort, k).in_pieces(self, to_host(queries))
 
-        def task(part: slice) -> None:
-            work = np.empty(compiled.work_bytes(dim, cells, len(scanned[part]), width, k), np.uint8)
-            fewest.append(compiled.search(*given, queries[part], keys[part], ids[part], scanned[part], work))
-
-        query_bytes = compiled.work_bytes(dim, cells, 101, width, k) - compiled.work_bytes(dim, cells, 100, width, k)
-        cost = _scan_cost(centroids.table, 1, width) + _scan_cost(table, width or cells // _USUAL_SHARE_PROBED, k)
-        threads.split(task, count, cost, self._most_queries(query_bytes))
-        return Found(keys, ids, scanned), min(fewest)
-
-    def _most_queries(self, query_bytes: int) -> int:
-        return min(batch_length(self, threads.thread_count() * query_bytes), _BATCH_QUERIES)
+    def shortcut(self, centroids: Centroids, table: Table, effort: int | Rule, k: int) -> Shortcut:
+        return WholeSearch(centroids, table, effort, k)
 
     def within(self, values: np.ndarray, limits: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
         room = 16 * len(values)  # Room for every value would be fresh pages each time, which cost more than a retry.

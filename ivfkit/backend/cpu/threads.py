@@ -95,9 +95,13 @@ class _Job:
             self._left.get()
 
 
+def is_worth_splitting(cost: float) -> bool:
+    return cost >= 2 * _WORTH_A_THREAD
+
+
 def split(task: Callable[[slice], object], count: int, item_cost: float, most: int | None = None) -> None:
     """Call `task` on slices of at most `most` items that cover `count`, in parallel if that pays."""
-    if count * item_cost < 2 * _WORTH_A_THREAD and count <= (most or count):
+    if not is_worth_splitting(count * item_cost) and count <= (most or count):
         if count:
             task(slice(0, count))
         return

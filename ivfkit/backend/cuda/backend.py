@@ -206,6 +206,9 @@ class CudaBackend:
 
         return search.search(self.xp, self._upload_stream, queries, k, queue)
 
+    def shortcut(self, centroids: Centroids, table: Table, effort: int | Rule, k: int) -> None:
+        return None
+
     def _search_by_rule(self, table: Table, queries: Array, rule: Rule, k: int, width: int) -> tuple[Found, int]:
         """The few queries that want more than `width` cells are searched again, with more room."""
 
