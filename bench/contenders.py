@@ -19,7 +19,7 @@ _RERANKED = (20, 30, 40, 60, 100, 150, 200, 300)
 
 class Contender(NamedTuple):
     library: str
-    nlist: int
+    nlist: int  # 0 for a graph.
     setting: str
     search: Callable[[np.ndarray, int], np.ndarray]  # Queries and nprobe, to the ids of ten neighbours.
 
@@ -70,9 +70,19 @@ def _scann(data: Data, nlist: int, saved: Path) -> Iterator[Contender]:
         yield Contender("ScaNN", nlist, f"re-ranks {reranked}", search)
 
 
-MAKERS = {"ivfkit": _ivfkit, "fast_scan": _fast_scan, "rabitq": _rabitq, "scann": _scann}
+def _symphony(data: Data, nlist: int, saved: Path) -> Iterator[Contender]:
+    """A graph, whose breadth of search takes the place of nprobe."""
+    if not saved.exists():
+        fresh = rabitqlib.SymqgIndex(data.base.shape[1], seed=0)
+        fresh.add(data.base, num_threads=1)
+        fresh.save(str(saved))
+    index = rabitqlib.SymqgIndex.load(str(saved))
+    yield Contender("SymphonyQG", 0, "", lambda queries, breadth: index.search(queries, 10, breadth, num_threads=1)[0])
+
+
+MAKERS = {"ivfkit": _ivfkit, "fast_scan": _fast_scan, "rabitq": _rabitq, "scann": _scann, "symphony": _symphony}
 
 
 def contenders(data: Data, maker: str) -> Iterator[Contender]:
-    for nlist in (factor * data.nlist for factor in _NLIST_FACTORS):
+    for nlist in (factor * data.nlist for factor in ((0,) if maker == "symphony" else _NLIST_FACTORS)):
         yield from MAKERS[maker](data, nlist, cache_path(f"{data.name}_{maker}_{nlist}", data.base))

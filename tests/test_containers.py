@@ -70,6 +70,7 @@ REFUSED = {
         lambda file: file.create_dataset("train", (10**9, 100), "f4", compression="gzip"),
         lambda file: file.create_dataset("ids", (2,), "S1000000000"),
     ],
+    "no matrix": [lambda file: file.update(train=np.zeros((2, 2, 2)))],
     "link": [
         lambda file: file.update(train=h5py.ExternalLink("missing.h5", "x")),
         lambda file: file.update(train=h5py.SoftLink("/train")),

@@ -24,7 +24,18 @@ def test_shards_index_as_the_whole_would(tmp_path, pattern):
     np.save(tmp_path / "part100.npy", X[:0])
     rows = pickle.loads(pickle.dumps(read_vectors(tmp_path / pattern)[0]))
     assert (rows.shape, rows.dtype, len(rows)) == (X.shape, X.dtype, 1000)
-    for key in (7, -1, np.s_[:], np.s_[5:777], np.s_[::-7], np.s_[9:9], [999, 0, 0, -3], X[:, 0] > 0, np.s_[3:90, 2:4]):
+    for key in (
+        7,
+        -1,
+        np.s_[:],
+        np.s_[5:777],
+        np.s_[::-7],
+        np.s_[9:9],
+        [999, 0, 0, -3],
+        X[:, 0] > 0,
+        np.s_[3:90, 2:4],
+        np.s_[:2, None],
+    ):
         np.testing.assert_array_equal(rows[key], X[key], strict=True)
     with pytest.raises(IndexError):
         rows[1000]
@@ -74,6 +85,15 @@ def test_shards_that_differ(tmp_path):
             read_vectors(tmp_path)
 
 
+def test_text_shards_with_a_running_index_and_empty_parts(tmp_path):
+    frame = pd.DataFrame(X).add_prefix("e")
+    for number, part in enumerate((frame[:400], frame[:0], frame[400:])):
+        part.to_csv(tmp_path / f"{number}.csv")
+    (tmp_path / "9.csv").touch()
+    rows, ids = read_vectors(tmp_path)
+    assert ids is None and (rows == X).all()
+
+
 def test_a_folder_of_several_forms_or_of_none(tmp_path):
     with pytest.raises(ValueError, match="no file of vectors"):
         read_vectors(tmp_path)
@@ -81,5 +101,7 @@ def test_a_folder_of_several_forms_or_of_none(tmp_path):
         read_vectors(tmp_path / "*.npy")
     save_shards(tmp_path, X, 2)
     (tmp_path / "labels.csv").write_text("1,2\n")
+    assert len(read_vectors(tmp_path)[0]) == len(X)
+    pd.DataFrame(X).to_parquet(tmp_path / "results.parquet")
     with pytest.raises(ValueError, match="glob"):
         read_vectors(tmp_path)

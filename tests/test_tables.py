@@ -24,7 +24,13 @@ WRITERS = {
 }
 TABLES = {
     "a family among other numbers": (SPREAD.assign(id=IDS, year=2020, score=0.5), IDS),
-    "a family out of order": (SPREAD[sorted(SPREAD)], None),
+    "a family of two numbers a name": (
+        SPREAD.rename(columns=lambda name: "{}x{}".format(*divmod(int(name[1:]), 6))),
+        None,
+    ),
+    "equal names, as pandas marks them": (SPREAD.set_axis(["v", *(f"v.{n}" for n in range(1, 30))], axis=1), None),
+    "a family in another order": (SPREAD.set_axis(sorted(SPREAD), axis=1), None),
+    "a list that is not the vector": (CELLS.astype(str).assign(tokens=[[1, 2]] * 50), None),
     "cells beside a number": (CELLS.assign(n_tokens=7), None),
     "cells beside text and ids": (CELLS.assign(text="Some, words 1 2", doc_id=IDS, tags=[["a"]] * 50), IDS),
     "cells as strings": (CELLS.astype(str).assign(id=IDS), IDS),
@@ -140,6 +146,53 @@ def test_a_faulty_column_of_vectors_is_never_passed_over(tmp_path, name):
             read_vectors(tmp_path / name)
     WRITERS[name](pd.DataFrame({"embedding": [["0.5", "1.5"]] * 2, "n_tokens": 7}), tmp_path / name)
     assert read_vectors(tmp_path / name)[0].tolist() == [[0.5, 1.5]] * 2
+
+
+NOT_GUESSED = {
+    "bytes": pd.DataFrame({"n": [1, 2], "emb": [b"abcd", b"efgh"]}),
+    "cut cells": pd.DataFrame({"n": [1, 2], "emb": ["[0.5, 0.25", "[0.5, 1.5"]}),
+    "records in a list": pd.DataFrame({"n": [1, 2], "data": [[{"v": [0.5, 1.5]}]] * 2}),
+    "numbers as text": SPREAD.astype(str).assign(year=2020),
+    "sparse": pd.DataFrame({"n": [1, 2], "emb": ["(12,[1,5],[0.5,0.7])"] * 2}),
+    "a small family among features": SPREAD.iloc[:, 1:4].assign(lat=0.5, lon=0.25),
+    "two families": SPREAD.join(SPREAD.iloc[:, :4].add_prefix("f")),
+}
+
+
+@pytest.mark.parametrize("table", NOT_GUESSED)
+def test_a_likely_vector_is_never_passed_over(tmp_path, table):
+    NOT_GUESSED[table].to_parquet(tmp_path / "a.parquet")
+    for call, given in ((read_vectors, tmp_path / "a.parquet"), (ivfkit.build, NOT_GUESSED[table])):
+        with pytest.raises(ValueError, match=r"columns=|lists within"):
+            call(given)
+
+
+@pytest.mark.parametrize(
+    ("text", "ids"),
+    [
+        ('0,"[1,2]"\n1,"[3,4]"', None),
+        ('7,"[1,2]"\n9,"[3,4]"', [7, 9]),
+        ('0\n"[1,2]"\n"[3,4]"', None),
+        (',0\n0,"[1,2]"\n1,"[3,4]"', None),
+        ('word,embedding\na,"[1,2]"\nb,"[3,4]"', ["a", "b"]),
+        ('text,embedding\na,"[1,2]"\nb,"[3,4]"', None),
+        ("V1 V2\n1 1 2\n2 3 4", [1, 2]),
+    ],
+)
+def test_the_first_row_and_the_ids_beside_cells(tmp_path, text, ids):
+    (tmp_path / "a.csv").write_text(text)
+    rows, found = read_vectors(tmp_path / "a.csv")
+    assert (rows.tolist(), found if found is None else found.tolist()) == ([[1, 2], [3, 4]], ids)
+
+
+def test_types_of_other_libraries(tmp_path):
+    pq.write_table(pa.table({"v": pa.FixedShapeTensorArray.from_numpy_ndarray(ROWS)}), tmp_path / "a.parquet")
+    pl.DataFrame({"id": pl.Series(map(str, IDS), dtype=pl.Categorical), "v": ROWS}).write_ipc(tmp_path / "a.arrow")
+    for name in ("a.parquet", "a.arrow"):
+        np.testing.assert_array_equal(read_vectors(tmp_path / name)[0], ROWS)
+    assert read_vectors(tmp_path / "a.arrow", id_column="")[1] is None
+    assert ivfkit.build(SPREAD.assign(id=IDS).set_index("id")).ids.tolist() == sorted(IDS)
+    assert ivfkit.build(pa.table(pd.DataFrame({"x": [1.0, 2], "y": [3.0, 4]}, index=[5, 2]))).dim == 2
 
 
 def test_a_space_in_quotes_is_part_of_an_id(tmp_path):

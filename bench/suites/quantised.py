@@ -1,4 +1,4 @@
-"""Against quantised indexes with re-ranking, each side in its best setting for recall@10 0.95."""
+"""Against quantised indexes with re-ranking and a graph, each side in its best setting for recall@10 0.95."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,17 +13,18 @@ from bench.measure import BATCHES, in_batches, least_nprobe, race, report, secon
 DATA = REAL
 _GOALS = {10_000: 3, 100: 1.5, 1: 1}
 _RECALL = 0.95
+_MOST_BREADTH = 4096
 _CURVE = (0.4, 0.65, 1, 1.6, 2.5)  # Times the nprobe for that recall.
 _TRIAL_QUERIES = {10_000: 3000, 100: 500, 1: 500}
 
 
 def nprobe_for(data: Data, side: Contender, recall: float) -> int:
-    """0 if an eighth of the cells is not enough, as happens when too few rows are re-ranked."""
+    """0 if half of the cells is not enough, as happens when too few rows are re-ranked."""
 
     def recall_at(nprobe: int) -> float:
         return data.recall(side.search(data.judged, nprobe))
 
-    nprobe = least_nprobe(recall_at, recall, side.nlist // 8)
+    nprobe = least_nprobe(recall_at, recall, side.nlist // 2 or _MOST_BREADTH)
     return nprobe if recall_at(nprobe) >= recall else 0
 
 
@@ -71,7 +72,10 @@ def run(data: Data) -> None:
         times = np.array(race(*(searching(*side, queries, size) for side in sides), repeats=5)) / len(queries)
         peer = 1 + int(times[1:].argmin())
         notes = [
-            f"nlist {side.nlist:,}, nprobe {nprobe}{side.setting and ', '}{side.setting}" for side, nprobe in sides
+            f"nlist {side.nlist:,}, nprobe {nprobe}{side.setting and ', '}{side.setting}"
+            if side.nlist
+            else f"ef {nprobe}"
+            for side, nprobe in sides
         ]
         others = [f"{sides[n][0].library} {seconds(times[n])}" for n in range(1, len(sides)) if n != peer]
         notes = f"{notes[0]}, against {notes[peer]}; {', '.join(others)}"

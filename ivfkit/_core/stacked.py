@@ -51,7 +51,7 @@ class StackedRows:
             self._open = dict([*self._open.items(), (number, shard)][-_MOST_OPEN:])
         return shard
 
-    def _numbers(self, rows: _Rows) -> np.ndarray:
+    def _numbers(self, rows: _Rows | None) -> np.ndarray:
         if isinstance(rows, slice):
             return np.arange(*rows.indices(len(self)))
         numbers = np.asarray(rows)
@@ -63,8 +63,10 @@ class StackedRows:
             raise IndexError(f"rows must be a slice, a mask, or integers within {len(self):,}")
         return numbers.astype(np.int64) % max(len(self), 1)
 
-    def __getitem__(self, key: _Rows | tuple[_Rows, _Rows]) -> np.ndarray:
-        rows, columns = key if isinstance(key, tuple) else (key, slice(None))
+    def __getitem__(self, key: _Rows | tuple[_Rows | None, ...]) -> np.ndarray:
+        rows, *rest = key if isinstance(key, tuple) else (key,)
+        if np.ndim(rows) and any(map(np.ndim, rest)):  # type: ignore[arg-type]
+            raise IndexError("index the rows first, and then the columns")
         numbers = self._numbers(rows)
         flat = numbers.ravel()
         result, order = np.empty((len(flat), self.shape[1]), self.dtype), np.argsort(flat, kind="stable")
@@ -77,4 +79,4 @@ class StackedRows:
                 result[places[0] : places[-1] + 1] = self._shard(number)[within[0] : within[-1] + 1]
             else:
                 result[places] = self._shard(number)[within]
-        return np.asarray(result.reshape(*numbers.shape, self.shape[1])[..., columns])
+        return np.asarray(result.reshape(*numbers.shape, self.shape[1])[(*[slice(None)] * numbers.ndim, *rest)])

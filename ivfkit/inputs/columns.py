@@ -7,13 +7,16 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
+import numpy as np
+
 _VECTOR_NAMES = ("vectors", "embeddings", "embedding", "vector")
 BASE_NAMES = ("train", "base", *_VECTOR_NAMES)
 QUERY_NAMES = ("test", "queries", "query", *_VECTOR_NAMES)
 TRUTH_NAMES = ("neighbors", "neighbours", "ids")
 
-_ID_PATTERNS = (re.compile(r"(?i)ids?"), re.compile(r"(?i:(.*[_ .-])?(id|ids|uuid))|.*[a-z]I[dD]"))
-_NUMBERED = re.compile(r"(.*\D|)(\d{1,9})(\D*)", re.DOTALL)
+_ID_PATTERNS = (re.compile(r"(?i)ids?"), re.compile(r"(?i:(.*[_ .-])?(id|ids|uuid|\$oid))|.*[a-z]I[dD]"))
+_DIGITS = re.compile(r"\d{1,9}")
+_PROSE_NAME = re.compile(r"(?i)text|content|body|passage|sentence|chunk|document|title|caption|summary|descr|prompt")
 _LARGE_FAMILY = 8
 _NAME_THEM = "name the vector's columns with columns= or --columns"
 
@@ -22,6 +25,7 @@ class Kind(Enum):
     NUMBER = auto()
     VECTOR = auto()  # One in each cell.
     TEXT = auto()
+    UNREAD = auto()  # Could be vectors or numbers, in a form that is not read.
     OTHER = auto()
 
 
@@ -45,6 +49,16 @@ class Roles(NamedTuple):
     @property
     def used(self) -> list[int]:
         return self.vector if self.ids is None else [*self.vector, self.ids]
+
+
+def vouched(ids: np.ndarray, source: IdSource) -> np.ndarray | None:
+    """The ids, unless the column that was guessed to hold them proves to name nothing."""
+    if source is IdSource.NAMED:
+        return ids
+    distinct = len(set(ids.tolist()))
+    if source is IdSource.WORDS:
+        return ids if 2 * distinct > len(ids) else None
+    return ids if distinct == len(ids) and not np.array_equal(ids, np.arange(len(ids))) else None
 
 
 def is_id_name(name: str) -> bool:
@@ -79,6 +93,8 @@ class Wanted:
         raise ValueError(f"it holds several matrices, {some_of(matrices)}; name one with member= or --member")
 
     def choose_ids(self, names: Collection[str]) -> str | None:
+        if self.id_column == "":
+            return None
         if self.id_column is not None:
             if self.id_column not in names:
                 raise ValueError(f"it has no id column {self.id_column!r}, only {some_of(names)}")
@@ -98,12 +114,12 @@ class Wanted:
             if not chosen or len(set(chosen)) < len(chosen):
                 raise ValueError("columns must name at least one column, and none twice")
             return chosen
-        given_ids = None if self.id_column is None else _place(self.id_column, places, len(columns))
+        given_ids = None if self.id_column in (None, "") else _place(self.id_column or 0, places, len(columns))
         free = {n: column for n, column in enumerate(columns) if n != given_ids and not column.is_index}
         cells = {column.name or str(n): n for n, column in free.items() if column.kind is Kind.VECTOR}
-        if not cells:  # One that has the name must be read or refused, whatever it seems to hold.
-            names = (self.member, *_VECTOR_NAMES)
-            cells = {name: n for n, (name, kind, _) in free.items() if name in names and kind is not Kind.NUMBER}
+        # One that has the name must be read or refused, whatever it seems to hold.
+        names = (self.member, *_VECTOR_NAMES)
+        cells |= {name: n for n, (name, kind, _) in free.items() if name in names and kind is not Kind.NUMBER}
         if self.member is not None or cells.keys() & self.usual_members:
             return [cells[self.choose_member(cells)]]
         free = {n: column for n, column in free.items() if not is_id_name(column.name)}
@@ -112,14 +128,21 @@ class Wanted:
             if families and len(families[0]) >= _LARGE_FAMILY:
                 raise ValueError(f"the vector could be {some_of(cells)} or the numbered columns; {_NAME_THEM}")
             return [cells[self.choose_member(cells)]]
+        unread = [column.name or str(n) for n, column in free.items() if column.kind is Kind.UNREAD]
+        if unread and len(numbers) < _LARGE_FAMILY:
+            raise ValueError(
+                f"{some_of(unread)} could be the vector, but is not numbers or lists of them; {_NAME_THEM}"
+            )
         if not numbers:
-            raise ValueError(f"it has no column of numbers or of vectors, among {some_of(places)}")
+            raise ValueError(f"it has no column of numbers or of vectors, among {some_of(list(places)[::-1])}")
         return _one_family(families, numbers, columns) or numbers
 
     def roles(self, columns: Sequence[Column]) -> Roles:
         vector, places = self.choose_vector(columns), _places(columns)
         if self.id_column is not None:
-            return Roles(vector, _place(self.id_column, places, len(columns)), IdSource.NAMED)
+            return Roles(
+                vector, None if self.id_column == "" else _place(self.id_column, places, len(columns)), IdSource.NAMED
+            )
         taken = set(vector)
         rest = {n: column for n, column in enumerate(columns) if n not in taken and column.kind is not Kind.VECTOR}
         if (name := self.choose_ids([column.name for column in rest.values()])) is not None:
@@ -128,8 +151,12 @@ class Wanted:
         indexes = [n for n, column in rest.items() if column.is_index]
         if len(indexes) == 1 and columns[indexes[0]].name:
             return Roles(vector, indexes[0], IdSource.NAMED)
-        if len(words) == 1 and (columns[vector[0]].kind is not Kind.VECTOR or not places):
+        is_spread, first = columns[vector[0]].kind is Kind.NUMBER, min(rest, default=0)
+        is_key = first < vector[0] and not _PROSE_NAME.search(columns[first].name)  # Beside a column of vectors.
+        if len(words) == 1 and (is_spread or not places or (is_key and words == [first])):
             return Roles(vector, words[0], IdSource.WORDS)
+        if not places and not is_spread and list(rest) == [0] and rest[0].kind is Kind.NUMBER:
+            return Roles(vector, 0, IdSource.INDEX)
         return Roles(vector, next(iter(indexes), None), IdSource.INDEX)
 
 
@@ -155,31 +182,37 @@ def _named_places(item: str | int, places: dict[str, int], width: int) -> range:
 
 
 def _families(columns: dict[int, Column]) -> list[list[int]]:
-    """Columns whose names differ only in a number, largest family first, and each in the order of its numbers.
+    """Columns whose names differ only in their numbers, largest family first.
 
     A member that holds text stays in, so that it is refused and not passed over.
     """
     by_stem = defaultdict(list)
-    for place, column in columns.items():
-        if parts := _NUMBERED.fullmatch(column.name):
-            by_stem[parts[1], parts[3]].append((int(parts[2]), place))
-    families = [
-        [place for _, place in members]
-        for members in map(sorted, by_stem.values())
-        if len(members) >= _LARGE_FAMILY or 2 <= len(members) == members[-1][0] + (members[0][0] == 0)
-        if 2 * sum(columns[place].kind is Kind.NUMBER for _, place in members) >= len(members)
-    ]
+    for place, (name, *_) in columns.items():
+        if numbers := _DIGITS.findall(name):
+            by_stem[_DIGITS.sub("#", name)].append((place, int(numbers[-1])))
+    for place, (name, *_) in columns.items():
+        if f"{name}.#" in by_stem:  # pandas tells equal names apart as v, v.1, v.2.
+            by_stem[f"{name}.#"].append((place, 0))
+    families = []
+    for members in by_stem.values():
+        places, counted = zip(*sorted(members), strict=True)
+        is_run = 2 <= len(places) == max(counted) + (min(counted) == 0)
+        if (is_run or len(places) >= _LARGE_FAMILY) and 2 * sum(columns[n].kind is Kind.NUMBER for n in places) >= len(
+            places
+        ):
+            families.append(list(places))
     return sorted(families, key=len, reverse=True)
 
 
 def _one_family(families: list[list[int]], numbers: list[int], columns: Sequence[Column]) -> list[int] | None:
-    """The largest, if it outnumbers the other columns of numbers and has no rival."""
+    """The largest, if it has no rival, and is plainly more than the other columns of numbers."""
     if not families:
         return None
     largest, rival = families[0], len(families[1]) if len(families) > 1 else 0
-    if 2 * len(largest) > len({*numbers, *largest}) and rival < _LARGE_FAMILY:
+    others, (first, last) = len(set(numbers) - set(largest)), (columns[largest[end]].name for end in (0, -1))
+    is_plain = len(largest) >= _LARGE_FAMILY or others <= 1 or int((_DIGITS.findall(first) or "1")[-1]) == 0
+    if is_plain and others < len(largest) and rival <= 2:
         return largest
     if len(largest) == 2:  # As in x1, y1, x2, y2.
         return None
-    first, last = columns[largest[0]].name, columns[largest[-1]].name
-    raise ValueError(f"the vector could be {first!r} to {last!r}, or other columns of numbers; {_NAME_THEM}")
+    raise ValueError(f"the vector could be {first!r} to {last!r}, or other columns of numbers too; {_NAME_THEM}")

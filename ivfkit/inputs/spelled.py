@@ -19,11 +19,12 @@ _TWO_POINTS = re.compile(r"\.\d+[, ]\d+\.")
 _MISSING = frozenset(("", "na", "n/a", "#n/a", "null", "none", "?", "-"))
 
 # What NumPy, PyTorch, Python and databases print around the numbers.
-_WRAPPING = r"(?:dtype|device|grad_fn|shape)=(?:\([^)]*\)|[^,)]*)|\b[A-Za-z_][\w.]*[(\[]|::\w+"
+_WRAPPING = r"(?:dtype|device|grad_fn|shape)=(?:\([^)]*\)|[^,)]*)|\b[A-Za-z_][\w.]{0,40}[(\[]|::\w+"
 _PUNCTUATION = "[]{}(),;|"
 _AS_SPACES = str.maketrans(_PUNCTUATION, " " * len(_PUNCTUATION))
 _BRACKETED = re.compile(r"[\w.]*[\[{(].*[\]})](::\w+)?", re.DOTALL)
 _BYTES_AS_SPACES = bytes.maketrans(f"{_PUNCTUATION}'\"".encode(), b" " * (len(_PUNCTUATION) + 2))
+_LIKE_A_VECTOR = re.compile(r"""[\w.]{0,40}[\[{(]+\s*["']?[-+.]*\d""")
 _IS_NUMBER = re.compile(NUMBER, re.ASCII).fullmatch
 
 
@@ -64,6 +65,8 @@ def kind_of(texts: list[str]) -> Kind:
         return Kind.NUMBER if any(map(str.strip, texts)) else Kind.OTHER
     if 2 * sum(count > 1 for count in counts) > len(counts):
         return Kind.VECTOR
+    if 2 * sum(bool(_LIKE_A_VECTOR.match(text.strip())) for text in texts) > len(counts) > 2 * counts.count(1):
+        return Kind.UNREAD
     return Kind.NUMBER if 2 * counts.count(1) >= len(counts) else Kind.TEXT
 
 
@@ -88,8 +91,9 @@ def vectors_from(cells: "pa.Array", first_row: int = 0) -> np.ndarray:
     cells = cells.cast(pa.large_string())
     if pc.any(pc.match_substring_regex(cells, r"^\s*\[?[A-Za-z]|\w\s*$")).as_py():
         cells = pc.replace_substring_regex(cells, _WRAPPING, " ")
-    if pc.any(gaps := pc.match_substring_regex(cells, r"[,;]\s*[,;]")).as_py():
-        raise ValueError(f"row {first_row + pc.index(gaps, True).as_py()} has an empty place in its vector")
+    if pc.any(faults := pc.match_substring_regex(cells, r"[,;]\s*[,;]|[\d\]][,\s]*\[")).as_py():
+        row = first_row + pc.index(faults, True).as_py()
+        raise ValueError(f"row {row} has an empty place in its vector, or lists within it")
     _, offsets, text = cells.buffers()
     blanked = text.to_pybytes().translate(_BYTES_AS_SPACES)
     cells = pa.LargeStringArray.from_buffers(len(cells), offsets, pa.py_buffer(blanked), offset=cells.offset)

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Protocol, TypeGuard
 import numpy as np
 
 from ivfkit._core.arrays import from_arrow, is_arrow_list, library_of
-from ivfkit.inputs.columns import Column, IdSource, Kind, Wanted
+from ivfkit.inputs.columns import Column, Kind, Wanted
 from ivfkit.inputs.spelled import kind_of, vectors_from
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 SAMPLE_ROWS = 8
+_UNNAMED_INDEXES = ("__index_level_", "__null_dask_index__")
 _EXACT_FLOATS = 2**53
 
 
@@ -39,7 +40,10 @@ def kind_of_type(kind: "pa.DataType") -> Kind:
 
     kind = getattr(kind, "storage_type", kind)
     if is_arrow_list(kind):
-        return Kind.VECTOR if kind_of_type(kind.value_type) in (Kind.NUMBER, Kind.VECTOR) else Kind.OTHER
+        inner = kind_of_type(kind.value_type)
+        return Kind.VECTOR if inner in (Kind.NUMBER, Kind.VECTOR) else Kind.OTHER if inner is Kind.TEXT else Kind.UNREAD
+    if pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_binary_view(kind):
+        return Kind.UNREAD
     if pa.types.is_dictionary(kind):
         return kind_of_type(kind.value_type)
     is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
@@ -50,14 +54,19 @@ def kind_of_values(values: Sequence[object]) -> Kind:
     """Of some of a column's Python objects."""
     present = [value for value in values if value is not None and value is not np.nan]
     if present and all(isinstance(value, str) for value in present):
-        return Kind.VECTOR if kind_of(list(map(str, present))) is Kind.VECTOR else Kind.TEXT
+        kind = kind_of(list(map(str, present)))
+        return {Kind.NUMBER: Kind.UNREAD, Kind.OTHER: Kind.TEXT}.get(kind, kind)
     lists = [value for value in present if isinstance(value, list | tuple) or getattr(value, "shape", None)]
     if lists:  # One bad value must not make a column of vectors into one that is passed over.
         items = [item for value in lists for item in value[:SAMPLE_ROWS]]  # type: ignore[index]
         is_numeric = (
             kind_of_values(items) in (Kind.NUMBER, Kind.VECTOR) or kind_of(list(map(str, items))) is Kind.NUMBER
         )
-        return Kind.VECTOR if is_numeric else Kind.OTHER
+        return (
+            Kind.VECTOR if is_numeric else Kind.UNREAD if any(isinstance(item, dict) for item in items) else Kind.OTHER
+        )
+    if not present or isinstance(present[0], bytes):
+        return Kind.UNREAD
     return Kind.NUMBER if any(isinstance(value, numbers.Number | np.bool_) for value in present) else Kind.OTHER
 
 
@@ -68,6 +77,17 @@ def columns_of(sample: "pa.Table") -> list[Column]:
         Column(name, kind_of_values(sample[place][:SAMPLE_ROWS].to_pylist()) if kind is Kind.TEXT else kind)
         for place, (name, kind) in enumerate(zip(sample.column_names, kinds, strict=True))
     ]
+
+
+def with_indexes(columns: list[Column], schema: "pa.Schema") -> list[Column]:
+    """Marks those that were a pandas index. An unnamed one of integers is a leftover, and is not offered as ids."""
+    indexes, marked = (schema.pandas_metadata or {}).get("index_columns", []), []
+    for name, kind, _ in columns:
+        if name.startswith(_UNNAMED_INDEXES):
+            marked.append(Column("", Kind.OTHER, kind is Kind.TEXT))
+        else:
+            marked.append(Column(name, kind, name in indexes))
+    return marked
 
 
 def matrix_of(batch: "pa.RecordBatch | pa.Table", first_row: int = 0) -> np.ndarray:
@@ -84,7 +104,7 @@ def matrix_of(batch: "pa.RecordBatch | pa.Table", first_row: int = 0) -> np.ndar
         kind = kind_of_type(column.type)
         if kind is Kind.TEXT and batch.num_columns == 1 and len(column) and not column.null_count:
             return vectors_from(column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column, first_row)
-        if kind in (Kind.TEXT, Kind.OTHER) and not column.null_count:
+        if kind not in (Kind.NUMBER, Kind.VECTOR) and not column.null_count:
             raise ValueError(f"column {name!r} holds {column.type}, not numbers")
         pieces.append(from_arrow(column.cast(pa.float64()) if pa.types.is_decimal(column.type) else column, first_row))
     return pieces[0] if len(pieces) == 1 and pieces[0].ndim == 2 else np.column_stack(pieces)
@@ -95,7 +115,7 @@ def ids_of(column: "pa.ChunkedArray") -> np.ndarray:
     import pyarrow as pa
 
     kind = getattr(column.type, "storage_type", column.type)
-    ids = from_arrow(column.cast(kind.value_type) if pa.types.is_dictionary(kind) else column)
+    ids = from_arrow(pa.array(column.to_pylist()) if pa.types.is_dictionary(kind) else column)
     if kind == pa.binary(16):
         return np.array([str(uuid.UUID(bytes=raw)) for raw in ids], object)
     if ids.dtype.kind == "f":
@@ -107,23 +127,18 @@ def ids_of(column: "pa.ChunkedArray") -> np.ndarray:
     return np.array([value.decode() if isinstance(value, bytes) else str(value) for value in ids], object)
 
 
-def vouched(ids: np.ndarray, source: IdSource) -> np.ndarray | None:
-    """The ids, unless the column that was guessed to hold them proves to name nothing."""
-    if source is IdSource.NAMED:
-        return ids
-    distinct = len(set(ids.tolist()))
-    if source is IdSource.WORDS:
-        return ids if 2 * distinct > len(ids) else None
-    return ids if distinct == len(ids) and not np.array_equal(ids, np.arange(len(ids))) else None
-
-
 def is_table(value: object) -> TypeGuard[Frame]:
-    return library_of(value) in ("pandas", "polars", "pyarrow") and hasattr(value, "columns")
+    return (
+        library_of(value) in ("pandas", "polars", "pyarrow")
+        and hasattr(type(value), "__len__")
+        and hasattr(value, "columns")
+    )
 
 
 def _columns_of_frame(frame: Frame) -> list[Column]:
     if library_of(frame) != "pandas":
-        return columns_of(_as_arrow(frame[:SAMPLE_ROWS]))
+        head = _as_arrow(frame[:SAMPLE_ROWS])
+        return with_indexes(columns_of(head), head.schema)
     head = frame.iloc[:SAMPLE_ROWS]  # type: ignore[attr-defined]
     return [
         Column(str(name), Kind.NUMBER if dtype.kind in "fiubc" else kind_of_values(head.iloc[:, place].tolist()))
@@ -157,7 +172,9 @@ def frame_ids(frame: object) -> np.ndarray | None:
     """From a column that is named as holding them, if this is a table."""
     if not is_table(frame):
         return None
-    names = list(map(str, getattr(frame, "column_names", None) or frame.columns))
+    index = getattr(frame, "index", None)
+    index_names = [str(index.name)] if index is not None and library_of(frame) == "pandas" else []
+    names = list(dict.fromkeys([*map(str, getattr(frame, "column_names", None) or frame.columns), *index_names]))
     try:
         name = Wanted().choose_ids(names)
     except ValueError as error:
@@ -165,5 +182,5 @@ def frame_ids(frame: object) -> np.ndarray | None:
     if name is None:
         return None
     if library_of(frame) == "pandas":
-        return np.asarray(frame[name])
+        return np.asarray(frame[name] if name in frame.columns else index)
     return ids_of(_as_arrow(frame[name]))

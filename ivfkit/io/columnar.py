@@ -8,12 +8,13 @@ import pyarrow as pa
 from pyarrow import feather, parquet
 
 from ivfkit.inputs.columns import Column, Kind
-from ivfkit.inputs.tables import SAMPLE_ROWS, columns_of, ids_of, kind_of_type, vouched
+from ivfkit.inputs.tables import SAMPLE_ROWS, columns_of, ids_of, kind_of_type, with_indexes
 from ivfkit.io.request import Request, Vectors
 from ivfkit.io.stacking import column_names, matrices, narrowed, stacked
 
 _BATCH_ROWS, _FEW_COLUMNS = 2000, 8
-_UNNAMED_INDEXES = ("__index_level_", "__null_dask_index__")
+
+Batches = Callable[[list[str], int], Iterable[pa.RecordBatch]]  # At least the named columns, that many rows at a time.
 
 
 def _flat(table: pa.Table) -> pa.Table:
@@ -23,35 +24,27 @@ def _flat(table: pa.Table) -> pa.Table:
     return table
 
 
-def _with_indexes(columns: list[Column], pandas_indexes: list[object]) -> list[Column]:
-    """An unnamed index of integers is a leftover of pandas, and is not offered as ids."""
-    marked = []
-    for name, kind, _ in columns:
-        is_unnamed = name.startswith(_UNNAMED_INDEXES)
-        is_index = kind is Kind.TEXT if is_unnamed else name in pandas_indexes
-        marked.append(
-            Column("", kind if is_index else Kind.OTHER, is_index) if is_unnamed else Column(name, kind, is_index)
-        )
-    return marked
+def _leaves(fields: Iterable[pa.Field]) -> Iterator[pa.Field]:
+    for field in fields:
+        yield from _leaves(field.flatten()) if pa.types.is_struct(field.type) else [field]
 
 
-def _read(
-    request: Request, schema: pa.Schema, count: int, batches: Callable[[list[str], int], Iterable[pa.RecordBatch]]
-) -> Vectors:
-    """`batches` gives at least the named columns, that many rows at a time."""
+def _columns(schema: pa.Schema, count: int, batches: Batches) -> list[Column]:
+    """Text is read, to see if it is vectors, only where no column is plainly that."""
     if len(set(schema.names)) < len(schema.names):
         raise ValueError("two of its columns have the same name")
-    empty = _flat(schema.empty_table())
-    names, texts = empty.column_names, [field.name for field in empty.schema if kind_of_type(field.type) is Kind.TEXT]
-    kinds = {field.name: kind_of_type(field.type) for field in empty.schema}
-    if (
-        texts and Kind.VECTOR not in kinds.values() and count
-    ):  # Only then is it worth reading text, to see if it is vectors.
+    kinds = {field.name: kind_of_type(field.type) for field in _leaves(schema)}
+    texts = [name for name, kind in kinds.items() if kind is Kind.TEXT]
+    if texts and count and Kind.VECTOR not in kinds.values():
         first = _flat(pa.Table.from_batches([next(iter(batches(texts, SAMPLE_ROWS)))]))
         kinds |= {column.name: column.kind for column in columns_of(first)}
-    indexes = (schema.pandas_metadata or {}).get("index_columns", [])
+    return with_indexes([Column(*pair) for pair in kinds.items()], schema)
+
+
+def _read(request: Request, schema: pa.Schema, count: int, batches: Batches) -> Vectors:
+    fields, columns = list(_leaves(schema)), _columns(schema, count, batches)
+    names, indexes = [field.name for field in fields], (schema.pandas_metadata or {}).get("index_columns", [])
     ranges = [index for index in indexes if isinstance(index, dict) and index.get("name") not in (None, *names)]
-    columns = _with_indexes([Column(name, kinds[name]) for name in names], indexes)
     columns += [Column(str(index["name"]), Kind.OTHER, True) for index in ranges]  # pandas keeps only their ends.
     roles, id_pieces = request.wanted.roles(columns), list[pa.Array]()
     if max(roles.vector) >= len(names):
@@ -67,7 +60,7 @@ def _read(
 
     rows, ids = stacked(matrices(vector_batches()), count), None
     if id_names and count:
-        ids = vouched(ids_of(pa.chunked_array(id_pieces)), roles.id_source)
+        ids = ids_of(pa.chunked_array(id_pieces))
     elif roles.ids is not None and count:
         numbers = range(*(ranges[roles.ids - len(names)][end] for end in ("start", "stop", "step")))
         if len(numbers) != count:
@@ -75,7 +68,8 @@ def _read(
                 f"its index {columns[roles.ids].name!r} is a range of {len(numbers):,} ids, for {count:,} rows"
             )
         ids = np.arange(numbers.start, numbers.stop, numbers.step)
-    return Vectors(narrowed(rows) if vector[0] in texts else rows, ids, column_names(columns, roles))
+    was_text = kind_of_type(fields[roles.vector[0]].type) is Kind.TEXT
+    return Vectors(narrowed(rows) if was_text else rows, ids, column_names(columns, roles), roles.id_source)
 
 
 def read_parquet(request: Request) -> Vectors:

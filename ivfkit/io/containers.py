@@ -23,10 +23,20 @@ _ML_TYPES = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_
 
 def pick(request: Request, shapes: dict[str, tuple[int, ...]], load: Callable[[str], np.ndarray]) -> Vectors:
     member = request.wanted.choose_member([name for name, shape in shapes.items() if len(shape) == 2])
+    usual = next((name for name in request.wanted.usual_members if name in shapes), member)
+    if request.wanted.member is None and member not in request.wanted.usual_members and usual != member:
+        raise ValueError(
+            f"{usual!r} has shape {shapes[usual]}, so it is no matrix; name another with member= or --member"
+        )
     lists = [name for name, shape in shapes.items() if len(shape) == 1]
     # Beside several matrices, a list of another length belongs to another of them.
     if request.wanted.id_column is None and len(shapes) - len(lists) > 1:
-        lists = [name for name in lists if shapes[name] == shapes[member][:1]]
+        usual = next((name for name in request.wanted.usual_members if name in shapes), member)
+    if request.wanted.member is None and member not in request.wanted.usual_members and usual != member:
+        raise ValueError(
+            f"{usual!r} has shape {shapes[usual]}, so it is no matrix; name another with member= or --member"
+        )
+    lists = [name for name in lists if shapes[name] == shapes[member][:1]]
     id_name = request.wanted.choose_ids(lists)
     if id_name is None:
         return Vectors(load(member))

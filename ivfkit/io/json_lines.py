@@ -12,7 +12,7 @@ from pyarrow import json as arrow_json
 from ivfkit._core.arrays import check_widths
 from ivfkit.inputs.columns import Column, Kind
 from ivfkit.inputs.spelled import NotANumberError, numbers_from
-from ivfkit.inputs.tables import ids_of, kind_of_type, kind_of_values, matrix_of, vouched
+from ivfkit.inputs.tables import ids_of, kind_of_type, kind_of_values, matrix_of
 from ivfkit.io.request import Request, Vectors, open_bytes, open_text
 from ivfkit.io.stacking import column_names, narrowed, stacked, table_matrix
 
@@ -95,14 +95,11 @@ def read_json_lines(request: Request) -> Vectors:
     sample = list(islice(_rows(request.path), _SAMPLE_ROWS))
     names = list({name: None for row in sample for name in row})
     columns = [Column(name, kind_of_values([row.get(name) for row in sample])) for name in names]
-    if names == [_BARE] and columns[0].kind is Kind.OTHER:
+    if names == [_BARE] and columns[0].kind is not Kind.VECTOR:
         raise ValueError("it is not JSON Lines of vectors; write one record, or one list of numbers, a line")
     roles = request.wanted.roles(columns)
-    vector, id_names = (
-        [names[place] for place in roles.vector],
-        [names[place] for place in roles.used[len(roles.vector) :]],
-    )
+    vector, id_names = [names[place] for place in roles.vector], [] if roles.ids is None else [names[roles.ids]]
     parsed = _parse_regular(request.path, sample[0], vector, id_names)
     rows, table = parsed or _parse_forgivingly(request.path, vector, id_names)
-    ids = vouched(ids_of(table[id_names[0]]), roles.id_source) if id_names else None
-    return Vectors(narrowed(rows), ids, column_names(columns, roles))
+    ids = ids_of(table[id_names[0]]) if id_names else None
+    return Vectors(narrowed(rows), ids, column_names(columns, roles), roles.id_source)

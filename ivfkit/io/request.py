@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, TextIO
 
 import numpy as np
 
-from ivfkit.inputs.columns import Wanted
+from ivfkit.inputs.columns import IdSource, Wanted
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -26,6 +26,11 @@ class Vectors(NamedTuple):
     rows: np.ndarray
     ids: np.ndarray | None = None
     columns: Sequence[str] = ()  # Of a table, where each is one dimension.
+    id_source: IdSource = IdSource.NAMED
+
+
+class NoRowsError(ValueError):
+    """No fault in one shard among others."""
 
 
 def form_of(path: Path) -> str:

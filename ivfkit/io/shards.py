@@ -11,24 +11,23 @@ from typing import IO, NamedTuple, cast
 import numpy as np
 
 from ivfkit._core.stacked import StackedRows
-from ivfkit.inputs.columns import some_of
-from ivfkit.io.request import Request, Vectors, form_of
-
-_PARQUET = (".parquet", ".pq")
+from ivfkit.inputs.columns import IdSource, some_of
+from ivfkit.io.request import NoRowsError, Request, Vectors, form_of
 
 Read = Callable[[Request], Vectors]
 
 
-def shards_at(path: Path, forms: Collection[str]) -> list[Path] | None:
+def shards_at(path: Path, forms: Collection[str], text_forms: Collection[str]) -> list[Path] | None:
     """In natural order, so that part.2 precedes part.10. None if `path` is one file."""
     if path.is_file():
         return None
     if path.is_dir():
         found = [file for file in path.rglob("*") if not any(part[0] in "._" for part in file.relative_to(path).parts)]
-        found = [file for file in found if form_of(file) in _PARQUET] or [
-            file for file in found if form_of(file) in forms
-        ]
-        if len(kinds := {form_of(file) for file in found if file.is_file()}) > 1 and not kinds <= set(_PARQUET):
+        found = [file for file in found if form_of(file) in forms and file.is_file()]
+        found = [
+            file for file in found if form_of(file) not in text_forms
+        ] or found  # Beside binary files, text is notes.
+        if len(kinds := {form_of(file).replace(".pq", ".parquet") for file in found}) > 1:
             raise ValueError(
                 f"{path} holds files of several forms, {sorted(kinds)}; choose with a glob such as '*{min(kinds)}'"
             )
@@ -84,13 +83,18 @@ class _Shard(NamedTuple):
     dtype: np.dtype
     offset: int | None  # In the temporary file, unless it can be mapped where it is.
     ids: np.ndarray | None
+    id_source: IdSource
 
 
 def _survey(requests: list[Request], read: Read, decoded: IO[bytes]) -> Iterator[_Shard]:
     """Checks each shard that holds a row."""
     first = None
     for request in requests:
-        if len((shard := read(request)).rows):
+        try:
+            shard = read(request)
+        except NoRowsError:
+            continue
+        if len(shard.rows):
             first = first or shard._replace(rows=shard.rows[:0].copy())
             try:
                 rows = _in_line_with(first, shard)
@@ -99,7 +103,7 @@ def _survey(requests: list[Request], read: Read, decoded: IO[bytes]) -> Iterator
             offset = None if isinstance(rows, np.memmap) else decoded.tell()
             if offset is not None:
                 decoded.write(np.ascontiguousarray(rows).view(np.uint8).data)
-            yield _Shard(request, rows.shape, rows.dtype, offset, shard.ids)
+            yield _Shard(request, rows.shape, rows.dtype, offset, shard.ids, shard.id_source)
 
 
 def read_shards(request: Request, files: list[Path], read: Read) -> Vectors:
@@ -113,12 +117,12 @@ def read_shards(request: Request, files: list[Path], read: Read) -> Vectors:
     dim, types = shards[0].shape[1], {shard.dtype for shard in shards}
     ids = None if shards[0].ids is None else _joined_ids([shard.ids for shard in shards if shard.ids is not None])
     if len(types) == 1 and all(shard.offset is not None for shard in shards):
-        return Vectors(spilled.view(types.pop()).reshape(-1, dim), ids)
+        return Vectors(spilled.view(types.pop()).reshape(-1, dim), ids, (), shards[0].id_source)
     openers = [
         partial(_rows_of, read, own)
         if offset is None
         else partial(np.asarray, np.ndarray(shape, dtype, spilled, offset))
-        for own, shape, dtype, offset, _ in shards
+        for own, shape, dtype, offset, *_ in shards
     ]
     rows = StackedRows(openers, [shard.shape[0] for shard in shards], dim, np.result_type(*types))
-    return Vectors(cast(np.ndarray, rows), ids)
+    return Vectors(cast(np.ndarray, rows), ids, (), shards[0].id_source)

@@ -40,7 +40,7 @@ def table_matrix(table: pa.Table) -> np.ndarray:
 
 
 def column_names(columns: Sequence[Column], roles: Roles) -> list[str]:
-    return [columns[place].name for place in roles.vector if columns[place].kind is not Kind.VECTOR]
+    return [columns[place].name for place in roles.vector if columns[place].kind is Kind.NUMBER]
 
 
 def narrowed(rows: np.ndarray) -> np.ndarray:

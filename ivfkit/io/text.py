@@ -16,7 +16,6 @@ from pyarrow import csv
 
 from ivfkit.inputs.columns import IdSource, Kind, Roles
 from ivfkit.inputs.spelled import NotANumberError, numbers_from, vectors_from
-from ivfkit.inputs.tables import vouched
 from ivfkit.io.request import Request, Vectors, open_bytes, open_text
 from ivfkit.io.stacking import column_names, narrowed, stacked, table_matrix
 from ivfkit.io.text_layout import Layout, detect, records, with_vectors_quoted
@@ -106,7 +105,9 @@ def _parse_forgivingly(text: str, layout: Layout, roles: Roles) -> tuple[np.ndar
                     f"line {start + 1} (row {number}) has a value in a column that earlier rows leave empty"
                 )
             if roles.ids is not None and not fields[roles.ids].strip():
-                raise ValueError(f"line {start + 1} (row {number}) has no id")
+                raise ValueError(
+                    f"line {start + 1} (row {number}) has no id; if none has, say id_column='' or --id-column ''"
+                )
         texts = pc.utf8_trim(pa.array([fields[place] for _, fields in batch for place in roles.vector]), " \t\u00a0")
         try:
             values = numbers_from(texts, layout.decimal_comma) if is_spread else vectors_from(texts, done)
@@ -144,4 +145,4 @@ def read_text(request: Request) -> Vectors:
     if is_total and np.allclose(rows[-1], rows[:-1].sum(axis=0), atol=0.01):
         raise ValueError(f"row {len(labels) - 1} is the total of the rows above it, not a vector; delete it")
     source = roles.id_source if layout.promised_rows is None else IdSource.NAMED
-    return Vectors(narrowed(rows), vouched(typed_ids(labels), source), column_names(layout.columns, roles))
+    return Vectors(narrowed(rows), typed_ids(labels), column_names(layout.columns, roles), source)

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from ivfkit.inputs.columns import Column, Kind, is_id_name
 from ivfkit.inputs.spelled import is_number, kind_of, values_in
+from ivfkit.io.request import NoRowsError
 
 _SEPARATORS = ("\t", ";", "|", ",", " ")
 _INDEX_NAME = re.compile(r"|index|Unnamed: \d+(\.\d+)?")
@@ -72,7 +73,7 @@ def _numbers_the_columns(record: Record, values: list[int], below: list[list[str
     if len(numbers) < len(values) or not fields[0] or any(map(is_id_name, fields)):
         return numbers[0] == "0" or len(numbers) >= _SURE_OF_NAMES_ABOVE_FLOATS
     has_integers = any(row[place].strip().isdecimal() for row in below for place in values)
-    if len(numbers) >= (_SURE_OF_NAMES if has_integers else _SURE_OF_NAMES_ABOVE_FLOATS):
+    if len(numbers) >= (_SURE_OF_NAMES if has_integers else _SURE_OF_NAMES_ABOVE_FLOATS - (len(fields) > len(values))):
         return not has_integers or (numbers[0] == "0" and below[0][values[0]].strip() != str(len(numbers)))
     if numbers[0] == "1" or (len(numbers) > 1 and below[0] == [str(len(numbers) + n) for n in range(len(numbers))]):
         return False
@@ -81,9 +82,20 @@ def _numbers_the_columns(record: Record, values: list[int], below: list[list[str
     )
 
 
+def _first_row_of_cells(sample: list[Record], place: int, width: int, header: bool | None) -> int:
+    """A header has a name where the rows have a vector. Anything else just above the first vector is a broken row."""
+    cells = [fields[place].strip() if len(fields) == width else "title" for _, fields in sample]
+    first = next(number for number, cell in enumerate(cells) if values_in(cell) > 1)
+    while first and (kind_of(cells[first - 1 : first]) is Kind.UNREAD or not cells[first - 1]):
+        first -= 1
+    return first + bool(header and not first)
+
+
 def _first_row(sample: list[Record], kinds: list[Kind], header: bool | None) -> int:
     """Skips titles and a header. Anything that holds numbers where vectors do is a row, even a broken one."""
-    values = [place for place, kind in enumerate(kinds) if kind in (Kind.NUMBER, Kind.VECTOR)]
+    values = [place for place, kind in enumerate(kinds) if kind is Kind.NUMBER]
+    if Kind.VECTOR in kinds:
+        return _first_row_of_cells(sample, kinds.index(Kind.VECTOR), len(kinds), header)
     for number, (_, fields) in enumerate(sample):
         words = sum(not values_in(field.strip()) for field in fields if field.strip())
         if any(values_in(fields[place].strip()) for place in values if place < len(fields)):
@@ -124,7 +136,7 @@ def detect(lines: list[str], header: bool | None) -> Layout:
     separator = max(typical, key=lambda separator: typical[separator][0])
     sample, rows, promised = samples[separator], typical[separator][1], None
     if not rows:
-        raise ValueError("its first lines hold no row of numbers")
+        raise (ValueError if len(sample) > 1 else NoRowsError)("its first lines hold no row of numbers")
     kinds = [kind_of(list(column)) for column in zip(*rows[len(rows) // 3 :], strict=True)]
     if (
         separator == " "
@@ -139,7 +151,7 @@ def detect(lines: list[str], header: bool | None) -> Layout:
         raise ValueError("its vectors are in brackets that the separator cuts through; put each vector in quotes")
     first = _first_row(sample, kinds, header)
     if first == len(sample):
-        raise ValueError("it holds no rows below its header")
+        raise NoRowsError("it holds no rows below its header")
     columns = _named(kinds, sample[first - 1].fields if first and header is not False else [])
     numbers = [field.strip() for row in rows for field, kind in zip(row, kinds, strict=True) if kind is Kind.NUMBER]
     return Layout(separator, sample[first].start, columns, _has_decimal_commas(numbers), promised)

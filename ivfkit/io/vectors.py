@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from ivfkit._core.printable import printable
-from ivfkit.inputs.columns import Wanted
+from ivfkit.inputs.columns import Wanted, vouched
 from ivfkit.io import binary, hdf5
-from ivfkit.io.request import COMPRESSED, Request, Vectors, form_of
+from ivfkit.io.request import COMPRESSED, NoRowsError, Request, Vectors, form_of
 from ivfkit.io.shards import read_shards, shards_at
 
 # By name, so that reading a plain array does not wait for PyArrow to load.
@@ -56,15 +56,15 @@ def read_vectors(
 
 def files_at(path: Path) -> list[Path]:
     """All that `read` would open."""
-    return shards_at(path, _READERS) or [path]
+    return shards_at(path, _READERS, _TEXT) or [path]
 
 
 def read(request: Request) -> tuple[np.ndarray, np.ndarray | None]:
-    shards = shards_at(request.path, _READERS)
-    rows, ids, _ = _read_file(request) if shards is None else read_shards(request, shards, _read_file)
+    shards = shards_at(request.path, _READERS, _TEXT)
+    rows, ids, _, id_source = _read_file(request) if shards is None else read_shards(request, shards, _read_file)
     if not len(rows) and form_of(request.path) in _TABLES:
         raise ValueError(f"{request.path} holds no rows")
-    return rows, ids
+    return rows, None if ids is None else vouched(ids, id_source)
 
 
 def _read_file(request: Request) -> Vectors:
@@ -77,17 +77,17 @@ def _read_file(request: Request) -> Vectors:
         raise ValueError(f"{path} is not a table, so it has no columns to name")
     with open(path, "rb") as file:  # Any OSError after this is the fault of the contents.
         if not file.read(1):
-            raise ValueError(f"{path} is empty")
+            raise NoRowsError(f"{path} is empty")
     module, _, reader = _READERS[form].partition(".")
     try:
-        rows, ids, columns = getattr(import_module(f"ivfkit.io.{module}"), reader)(request)
+        rows, ids, *rest = getattr(import_module(f"ivfkit.io.{module}"), reader)(request)
         rows = rows[None] if rows.ndim == 1 else rows
         if rows.ndim != 2 or not (rows.dtype.kind in "fiub" or np.can_cast(rows.dtype, np.float32)):
             raise ValueError(f"it holds {rows.dtype} of shape {rows.shape}, not a matrix of real numbers")
         if ids is not None and len(ids) != len(rows):
             raise ValueError(f"it holds {len(ids):,} ids for {len(rows):,} rows")
     except (ValueError, EOFError, OSError, NotImplementedError) as error:
-        is_ours = type(error).__module__ == "builtins" and isinstance(error, ValueError)
+        is_ours = type(error) in (ValueError, NoRowsError)
         cause = str(error) if is_ours else f"it is cut short, damaged or not what its suffix says ({error})"
-        raise ValueError(printable(f"{path}: {cause}")) from error
-    return Vectors(rows, ids, columns)
+        raise (NoRowsError if isinstance(error, NoRowsError) else ValueError)(printable(f"{path}: {cause}")) from error
+    return Vectors(rows, ids, *rest)
