@@ -4,9 +4,9 @@
 struct Rule {
   const float* spreads;
   long long first_rows, limit;
-  double softness, lean, wariness;
+  double softness, lean, wariness, core;
 };
-static_assert(sizeof(Rule) == 48, "Rule must match RULE in stopping.py");
+static_assert(sizeof(Rule) == 56, "Rule must match RULE in stopping.py");
 
 constexpr int TOO_WIDE = -2;  // In place of the rows scanned, for a query that wants more cells than it has room for.
 
@@ -79,8 +79,9 @@ pair_second_round(Table table, Pairs pairs, Rule rule, const float* queries, con
   const float last = reached[blockIdx.x], worst = found_keys[(blockIdx.x + 1ll) * k - 1];
   const float spread = least_of_cells(table, [&](int cell) { return keys[cell] == last ? spreads[cell] : infinity(); });
   const double length = KEY == IP ? team_norm(queries + (long long)blockIdx.x * table.dim, table.dim) : 1.0f;
+  const double factor = times(strangeness(last, spread, rule.wariness), inwardness(last, rule.core));
   const double scale = KEY == IP ? product_scale(worst, last, times(length, (double)spread))
-                                 : times(distance_scale(worst, last, spread), strangeness(last, spread, rule.wariness));
+                                 : times(distance_scale(worst, last, spread), factor);
   const float sharp = sharpness(scale, rule.softness), lean = times(KEY == IP ? -length : length, rule.lean);
 
   const auto own = [&](int cell) { return standing(keys[cell], spreads[cell], lean); };

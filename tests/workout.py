@@ -39,7 +39,7 @@ def _search_by_rule(index, queries):
     def found(on):
         storage, spreads = on._state.storage, np.linspace(0.1, 1, on.nlist, dtype=np.float32)
         with storage.backend.activate():
-            rule = Rule(storage.backend.asarray(spreads), 20, 27_000, Shape(1 / 8, 0.15, 1))
+            rule = Rule(storage.backend.asarray(spreads), 20, 27_000, Shape(1 / 8, 0.15, 1, 40))
             return storage.backend.search(storage.partition.probing, storage.all_rows.table, queries, rule, 5)[0]
 
     expected = found(index.to("cpu"))

@@ -29,6 +29,7 @@ class Shape(NamedTuple):
     softness: float  # The gap, as a share of the query's scale, that halves a row's chance.
     lean: float  # How much a cell's spread counts against it. Under ip, for it.
     wariness: float  # How much `strangeness` counts.
+    core: float = 0.0  # The key below which `inwardness` counts.
 
 
 # Mirrored by `struct Rule` in kernels/choose.cu.
@@ -62,6 +63,12 @@ class Rule:
 def strangeness(nearest: float, spread: float, wariness: float) -> float:
     """A factor on the scale of a query that lies much farther from a centroid than the cell's rows do."""
     return 1.0 + wariness * min(max(nearest / (1.2 * spread + _TINY) - 1.0, 0.0), 0.75)
+
+
+@inner
+def inwardness(nearest: float, core: float) -> float:
+    """The same for a query among cells far tighter than most, where a blend of rows may fall between many."""
+    return math.sqrt(min(max(core / (nearest + _TINY), 1.0), 4.0))
 
 
 @inner
@@ -117,6 +124,7 @@ def score(steps: np.int32, flat: np.int32) -> np.int32:
 
 ARITHMETIC = (
     strangeness,
+    inwardness,
     distance_scale,
     product_scale,
     mark,

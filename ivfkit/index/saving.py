@@ -141,7 +141,8 @@ def _limits(partition: Partition, header: Header, tensors: Tensors) -> Limits:
     table = _tensor(tensors, "limits", np.float64, 2, len(DEPTHS), len(MISSES))
     if not (
         shape.softness > 0
-        and max(map(abs, shape)) <= 1
+        and max(map(abs, shape[:3])) <= 1
+        and 0 <= shape.core < np.inf
         and shape.wariness >= 0
         and ((spreads >= 0) & (spreads < np.inf)).all()
         and ((abs(table) < 2**31) | (table == np.inf)).all()

@@ -13,8 +13,9 @@ from ivfkit.search.panel import Panel, Truth
 from ivfkit.search.rounds import cell_scores, first_round
 from ivfkit.storage.base import RowSet, Storage
 
-_OTHER_SETTINGS = {"softness": (1 / 64, 1 / 128), "lean": (-0.1, 0.15, 0.4), "wariness": (0.0,)}
-_UNWARY_COST = 1.15  # Wariness guards against more than the sample shows, so it is given up only for a real saving.
+_SOFTNESSES, _LEANS = (1 / 32, 1 / 64, 1 / 128), (0.0, -0.1, 0.15, 0.4)
+_CORE = 1.6  # Times the median cell's spread.
+_UNUSUAL_COST = 1.15  # The usual shape has guarded best against what the sample misses, so only a real saving ousts it.
 _JUDGED_DEPTH, _JUDGED_MISSES = 10, np.searchsorted(MISSES, [0.01, 0.05, 0.05, 0.2])
 _DEEP_SHARE = 4  # Deep searches need fewer queries, since each one averages more neighbours.
 _THINNING = 7
@@ -156,14 +157,20 @@ def _cost(allowed: RowSet, rule: Rule, trials: list[Trial]) -> float:
 
 def _cheapest_rule(allowed: RowSet, spreads: Floats, trials: list[Trial]) -> Rule:
     """Tries one setting at a time."""
-    judged, best = [trial for trial in trials if trial.k == _JUDGED_DEPTH], Shape(1 / 32, 0.0, 1.0)
+    judged, best = [trial for trial in trials if trial.k == _JUDGED_DEPTH], Shape(_SOFTNESSES[0], 0.0, 1.0)
 
     @cache
     def cost(shape: Shape) -> float:
-        return _cost(allowed, Rule(spreads, 0, 0, shape), judged) * (_UNWARY_COST if shape.wariness < 1 else 1)
+        is_unusual = shape.wariness < 1 or shape.core > 0
+        return (
+            _cost(allowed, Rule(spreads, 0, 0, shape), judged) * (_UNUSUAL_COST if is_unusual else 1) if judged else 0
+        )
 
-    for name, values in _OTHER_SETTINGS.items() if judged else ():
-        best = min([best, *(best._replace(**{name: value}) for value in values)], key=cost)
+    best = min((best._replace(softness=softness) for softness in _SOFTNESSES), key=cost)
+    best = min((best._replace(lean=lean) for lean in _LEANS), key=cost)
+    if allowed.partition.metric.is_distance:
+        core = _CORE * float(np.median(spreads[allowed.eligible > 0]))
+        best = min(best, best._replace(wariness=0.0), *(Shape(each, 0.0, 1.0, core) for each in _SOFTNESSES), key=cost)
     return Rule(spreads, 0, 0, best)
 
 

@@ -84,7 +84,8 @@ def score_cells(rule: RuleRecord, cells: Cells, length: float, worst: float, las
     lean, key = np.float32(rule.lean if length < 0 else -length * rule.lean), np.float64(last)
     best, spread = _best_and_spread(cells, rule.spreads, lean, last)
     if length < 0:
-        scale = stopping.distance_scale(worst, key, spread) * stopping.strangeness(key, spread, rule.wariness)
+        factor = stopping.strangeness(key, spread, rule.wariness) * stopping.inwardness(key, rule.core)
+        scale = stopping.distance_scale(worst, key, spread) * factor
         leader = stopping.mark(best, worst, key + spread)
     else:
         scale, leader = stopping.product_scale(worst, key, length * spread), stopping.mark(best, worst, key)

@@ -45,6 +45,7 @@ class RuleRecord(Protocol):
     softness: float
     lean: float
     wariness: float
+    core: float
 
 
 class Job(Protocol):
