@@ -58,7 +58,7 @@ __device__ __forceinline__ int list_cells(const Table& table, const Pairs& pairs
 }
 
 // `reached` takes the key of the last cell, or NaN if the cells do not fit. A query of NaN reaches none.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 5)
 pair_first_round(Table table, Pairs pairs, Rule rule, const float* queries, const float* centroid_keys,
                  float* reached) {
   const float* keys = centroid_keys + (long long)blockIdx.x * table.cells;

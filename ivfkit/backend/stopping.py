@@ -102,7 +102,8 @@ def standing(key: np.float32, spread: np.float32, lean: np.float32) -> np.float3
 
 @inner
 def steps_behind(own: np.float32, best: np.float32, sharp: np.float32) -> np.int32:
-    return np.int32(max(min((own - best) * sharp, _MOST_STEPS), _NO_STEPS))
+    """NaN, from a query that a GPU will refuse or search again, gives the most."""
+    return np.int32(max(_NO_STEPS, min(_MOST_STEPS, (own - best) * sharp)))
 
 
 @inner

@@ -146,6 +146,7 @@ class IVFIndex:
                 return SearchResult(self._metric.distances(found[0]), state.id_map.ids_of(found[1]), found[2])
         rows, k = Rows(queries, "queries", self._dim), whole_number("k", k)
         wanted, selection = effort.checked(nprobe, recall), self._selection(allow)
+        state = self._state  # Again, since reading the filter may have taken long.
         with self._backend.activate():
             allowed = state.rows_in(selection)
             if isinstance(wanted, effort.Recall):
