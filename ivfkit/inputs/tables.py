@@ -1,5 +1,6 @@
 """Arrow tables and data frames, as vectors and ids."""
 
+import contextlib
 import numbers
 import uuid
 from collections.abc import Sequence
@@ -96,9 +97,8 @@ def matrix_of(batch: "pa.RecordBatch | pa.Table", first_row: int = 0) -> np.ndar
 
     kinds = set(batch.schema.types)
     if isinstance(batch, pa.RecordBatch) and kinds in ({pa.float32()}, {pa.float64()}):
-        matrix = np.asarray(batch.to_tensor(null_to_nan=True).to_numpy())
-        if not np.isnan(matrix.sum()):  # Otherwise, a null may have to be named.
-            return matrix
+        with contextlib.suppress(pa.ArrowTypeError):  # A null, which is named below.
+            return np.asarray(batch.to_tensor().to_numpy())
     pieces = []
     for name, column in zip(batch.column_names, batch.columns, strict=True):
         kind = kind_of_type(column.type)

@@ -20,7 +20,7 @@ from ivfkit.io.request import Request, Vectors, open_bytes, open_text
 from ivfkit.io.stacking import column_names, narrowed, stacked, table_matrix
 from ivfkit.io.text_layout import Layout, detect, records, with_vectors_quoted
 
-_SAMPLE_ROWS, _FEWEST_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 60, 8, 1 << 16
+_SAMPLE_ROWS, _FEWEST_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 60, 8, 1 << 14
 _MOST_SAMPLE_LINES = 1 << 14
 _BATCH_VALUES = 1 << 18
 
