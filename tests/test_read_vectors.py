@@ -121,6 +121,7 @@ TEXTS = {
     "index as ids": pd.DataFrame(ROWS, index=NAMES).to_csv(),
     "GloVe": lines(" "),
     "word2vec": "12 5\n" + lines(" ").replace("\n", " \n"),
+    "units": "year,id,e0,e1,e2,e3,e4\nAD,,m,m,m,m,m\n" + lines(",", [f"2020,{name}" for name in NAMES]),
     "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
     "spaces after ids": "id,a,b,c,d,e\n" + lines(",", [f"{name} " for name in NAMES]),
     "spaces before quotes": CLEAN.replace(",", ', "').replace(', "', '", "').replace("\n", '"\n"').join('""')[:-2],

@@ -29,7 +29,7 @@ TABLES = {
         None,
     ),
     "equal names, as pandas marks them": (SPREAD.set_axis(["v", *(f"v.{n}" for n in range(1, 30))], axis=1), None),
-    "a family in another order": (SPREAD.set_axis(sorted(SPREAD), axis=1), None),
+    "a family in another order": (SPREAD[sorted(SPREAD)].assign(id=IDS), IDS),
     "a list that is not the vector": (CELLS.astype(str).assign(tokens=[[1, 2]] * 50), None),
     "cells beside a number": (CELLS.assign(n_tokens=7), None),
     "cells beside text and ids": (CELLS.assign(text="Some, words 1 2", doc_id=IDS, tags=[["a"]] * 50), IDS),
@@ -193,6 +193,11 @@ def test_types_of_other_libraries(tmp_path):
     assert read_vectors(tmp_path / "a.arrow", id_column="")[1] is None
     assert ivfkit.build(SPREAD.assign(id=IDS).set_index("id")).ids.tolist() == sorted(IDS)
     assert ivfkit.build(pa.table(pd.DataFrame({"x": [1.0, 2], "y": [3.0, 4]}, index=[5, 2]))).dim == 2
+
+
+def test_a_frame_of_nothing_but_the_vector_keeps_its_order():
+    frame = SPREAD[sorted(SPREAD)]
+    np.testing.assert_array_equal(ivfkit.build(frame).get(range(50)), frame.to_numpy())
 
 
 def test_a_space_in_quotes_is_part_of_an_id(tmp_path):

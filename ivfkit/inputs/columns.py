@@ -182,25 +182,26 @@ def _named_places(item: str | int, places: dict[str, int], width: int) -> range:
 
 
 def _families(columns: dict[int, Column]) -> list[list[int]]:
-    """Columns whose names differ only in their numbers, largest family first.
+    """Columns whose names differ only in their numbers, largest family first, and each in the order of its numbers.
 
     A member that holds text stays in, so that it is refused and not passed over.
     """
     by_stem = defaultdict(list)
     for place, (name, *_) in columns.items():
         if numbers := _DIGITS.findall(name):
-            by_stem[_DIGITS.sub("#", name)].append((place, int(numbers[-1])))
+            by_stem[_DIGITS.sub("#", name)].append((tuple(map(int, numbers)), place))
     for place, (name, *_) in columns.items():
         if f"{name}.#" in by_stem:  # pandas tells equal names apart as v, v.1, v.2.
-            by_stem[f"{name}.#"].append((place, 0))
+            by_stem[f"{name}.#"].append(((0,), place))
     families = []
     for members in by_stem.values():
-        places, counted = zip(*sorted(members), strict=True)
+        members.sort()
+        places, counted = [place for _, place in members], [numbers[-1] for numbers, _ in members]
         is_run = 2 <= len(places) == max(counted) + (min(counted) == 0)
         if (is_run or len(places) >= _LARGE_FAMILY) and 2 * sum(columns[n].kind is Kind.NUMBER for n in places) >= len(
             places
         ):
-            families.append(list(places))
+            families.append(places)
     return sorted(families, key=len, reverse=True)
 
 

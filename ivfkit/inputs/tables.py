@@ -155,6 +155,7 @@ def frame_vectors(frame: Frame, every_number: bool = False) -> np.ndarray:
     columns = _columns_of_frame(frame)
     is_whole = not len(frame) or (every_number and all(column.kind is Kind.NUMBER for column in columns))
     chosen = list(range(len(columns))) if is_whole else Wanted().choose_vector(columns)
+    chosen = sorted(chosen) if len(chosen) == len(columns) else chosen  # Then it is a matrix, as `to_numpy` gives it.
     if library_of(frame) != "pandas":
         return matrix_of(_as_arrow(frame).select(chosen))
     part = frame if chosen == list(range(len(columns))) else frame.iloc[:, chosen]  # type: ignore[attr-defined]

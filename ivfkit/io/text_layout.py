@@ -152,6 +152,10 @@ def detect(lines: list[str], header: bool | None) -> Layout:
     first = _first_row(sample, kinds, header)
     if first == len(sample):
         raise NoRowsError("it holds no rows below its header")
-    columns = _named(kinds, sample[first - 1].fields if first and header is not False else [])
+    # Under the names there may be a row of units, which repeat.
+    above = [fields for _, fields in sample[:first][::-1][:2] if header is not False]
+    columns = _named(
+        kinds, max(above, key=lambda fields: (len(fields) == len(above[0])) * len({*fields} - {""}), default=[])
+    )
     numbers = [field.strip() for row in rows for field, kind in zip(row, kinds, strict=True) if kind is Kind.NUMBER]
     return Layout(separator, sample[first].start, columns, _has_decimal_commas(numbers), promised)
