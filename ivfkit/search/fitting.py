@@ -137,13 +137,19 @@ def _fixed_nprobe_costs(allowed: RowSet, trial: Trial) -> Doubles:
     return np.interp(trial._replace(margin=_NONE).limits(ranks), np.arange(len(rows)), rows)
 
 
+def _needs(allowed: RowSet, rule: Rule, trials: list[Trial]) -> tuple[Doubles, Costs]:
+    """The limits that serve every trial, and what limits cost the first one's queries."""
+    scores = trials[0].scores(allowed, rule)
+    others = (trial.limits(trial.scores(allowed, rule)) for trial in trials[1:])
+    return np.max([trials[0].limits(scores), *others], axis=0), Costs(allowed, scores)
+
+
 def _table(allowed: RowSet, rule: Rule, trials: list[Trial], insured: bool) -> Doubles:
     """By depth and by misses. A depth at which nothing was measured is searched exactly."""
     table = np.full((len(DEPTHS), len(MISSES)), UNKNOWN)
     for row, depth in zip(table, DEPTHS, strict=True):
         if own := [trial for trial in trials if trial.k <= depth <= trial.deepest]:
-            row[:] = np.max([trial.limits(trial.scores(allowed, rule)) for trial in own], axis=0)
-            costs = Costs(allowed, own[0].scores(allowed, rule))
+            row[:], costs = _needs(allowed, rule, own)
             spent = np.clip(_OF_FIXED * _fixed_nprobe_costs(allowed, own[0]), *np.outer(_OF_NEEDED, costs.at(row)))
             row[:] = np.maximum(row, costs.limit_for(spent * insured))
     return table
@@ -151,8 +157,8 @@ def _table(allowed: RowSet, rule: Rule, trials: list[Trial], insured: bool) -> D
 
 def _cost(allowed: RowSet, rule: Rule, trials: list[Trial]) -> float:
     """Of the first trial's queries, at limits that serve them all."""
-    limits = np.max([trial.limits(trial.scores(allowed, rule))[_JUDGED_MISSES] for trial in trials], axis=0)
-    return float(np.exp(np.log(Costs(allowed, trials[0].scores(allowed, rule)).at(limits)).mean()))
+    limits, costs = _needs(allowed, rule, trials)
+    return float(np.exp(np.log(costs.at(limits[_JUDGED_MISSES])).mean()))
 
 
 def _cheapest_rule(allowed: RowSet, spreads: Floats, trials: list[Trial]) -> Rule:

@@ -25,6 +25,12 @@ def _room(cells: int, count: int) -> int:
     return cells + count * cells // _SHARE_LISTED_AT_ONCE
 
 
+@inner
+def _keys_at(job: Job, cells: int, count: int) -> int:
+    """`job.rest` holds the listed pairs, room to group them, one query's scores, and then the centroid keys."""
+    return job.rest + 16 * _room(cells, count) + 8 * (cells + 1) + 4 * cells
+
+
 def _own_bytes(dim: int, cells: int) -> int:
     """For each query: its unit vector, its first round's last key, its centroid keys, and its pairs twice over."""
     return 4 * dim + 4 + 4 * cells + 16 * cells // _SHARE_LISTED_AT_ONCE + 1
@@ -39,8 +45,8 @@ def work_bytes(dim: int, cells: int, count: int, _: int, k: int) -> int:
 @inner
 def _run_round(table: TableRecord, job: Job, rule: RuleRecord, count: int, scanned: int, is_first: bool) -> None:
     number, room = int(table.cells), _room(table.cells, count)
-    listed, scores, total = job.rest, job.rest + 16 * room + 8 * (number + 1), 0
-    all_keys, lasts = scores + 4 * number, floats(scores + 4 * number * (count + 1))
+    listed, all_keys, total = job.rest, _keys_at(job, number, count), 0
+    scores, lasts = all_keys - 4 * number, floats(all_keys + 4 * number * count)
     for q in range(count):
         cells = Cells(number, all_keys + 4 * q * number, table.eligible)
         keys, eligible = floats(cells.keys), ints(cells.eligible)
@@ -85,8 +91,7 @@ def search(cells: int, rule: int, queries: Floats, keys: Floats, ids: Longs, sca
         return REFUSED
     job = open_job(table, k, min(count, GROUP), count, spare + dense.work_bytes(dim))
     job.queries, job.keys, job.ids = rows, address_of(keys), address_of(ids)
-    all_keys = job.rest + 16 * _room(table.cells, count) + 12 * table.cells + 8
-    dense.centroid_keys(table, rows, count, all_keys, spare)
+    dense.centroid_keys(table, rows, count, _keys_at(job, table.cells, count), spare)
     clear(job.keys, job.ids, count * k)
     for q in range(count):
         open_query(job, q)
