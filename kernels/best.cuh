@@ -86,6 +86,7 @@ class Best {
   }
 
   __device__ __forceinline__ float worst_key() const { return worst_key_; }
+  __device__ __forceinline__ long long worst_id() const { return worst_id_; }
 
   __device__ __forceinline__ void offer(float key, long long id) {
     if (!precedes(key, id, worst_key_, worst_id_)) return;

@@ -1,25 +1,15 @@
 // The two rounds of the stopping rule, one block a query. Its arithmetic comes from ivfkit/backend/stopping.py.
 #include "pairing.cuh"
+#include "whole_block.cuh"
 
 struct Rule {
   const float* spreads;
   long long first_rows, limit;
-  double softness, lean, wariness, core;
+  double softness, lean, wariness, core, sigmas;
 };
-static_assert(sizeof(Rule) == 56, "Rule must match RULE in stopping.py");
+static_assert(sizeof(Rule) == 64, "Rule must match RULE in stopping.py");
 
 constexpr int TOO_WIDE = -2;  // In place of the rows scanned, for a query that wants more cells than it has room for.
-
-// Every thread gets the result. Only for combinations whose order does not matter.
-template <typename Value, typename Combine>
-__device__ __forceinline__ Value over_block(Value value, Combine combine) {
-  Value* by_warp = shared_memory<Value[WARPS]>();
-  value = combined<WARP>(value, combine);
-  __syncthreads();
-  if (threadIdx.x % WARP == 0) by_warp[threadIdx.x / WARP] = value;
-  __syncthreads();
-  return combine(combine(by_warp[0], by_warp[1]), combine(by_warp[2], by_warp[3]));
-}
 
 // The least or the sum of `term(cell)` over the cells that hold eligible rows.
 template <typename Term>

@@ -2,7 +2,8 @@
 #include "best.cuh"
 #include "pairs.cuh"
 
-constexpr int BLOCKS_AT_ONCE = MOST_OFFERS / BLOCK_ROWS;
+constexpr int BLOCKS_AT_ONCE = MOST_OFFERS / BLOCK_ROWS / (1 + SIGNS);  // Survivors' floors share their list.
+constexpr int FLOORS_AT = MOST_OFFERS / 2;
 constexpr int REFUSED = -1;
 
 // By one warp: the eligible rows in a query's cells, or REFUSED if `given` holds NaN or a magnitude above `largest`.
@@ -21,9 +22,12 @@ __device__ __forceinline__ long long rows_scanned(const Table& table, const Pair
 
 // A whole search passes the caller's own queries as `given`, and its results start empty. A scan passes null,
 // and merges into the results that it finds. Earlier kernels survive a query that is refused here.
+//
+// Signs take two launches. The first has `is_cutting`, ranks rows by the greater of floor and key, and writes only the
+// k-th's value and id, to `cuts`. The second ranks the rows within that cut by key.
 extern "C" __global__ void __launch_bounds__(THREADS, 5)
 merge_blocks(Table table, Pairs pairs, const float* queries, const float* given, float largest, int k, long long* pools,
-             float* all_keys, long long* all_ids, long long* scanned) {
+             float* all_keys, long long* all_ids, long long* scanned, long long* cuts, int is_cutting) {
   const int number = blockIdx.x;
   const float *query = queries + (long long)number * table.dim, *bounds = pairs.bounds + number * pairs.stride;
   float* keys = all_keys + (long long)number * k;
@@ -38,8 +42,12 @@ merge_blocks(Table table, Pairs pairs, const float* queries, const float* given,
   Places survivors = {&best.memory.spare_count};
   const bool is_zero = is_zero_query(query, table.dim);
 
+  const bool is_cut = SIGNS && !is_cutting;
+  const float cut = is_cut ? __int_as_float((int)cuts[2 * number]) : infinity();
+
   // Any test of a single row, such as a query's own filter, belongs here.
   const auto open_block = [&](int index, float above, float up_to) {
+    if (SIGNS && bounds[index] > cut) return;
     const int pair = pairs.pair_at(number, index), cell = pairs.cell(pair);
     const int in_cell = number * pairs.stride + index - pairs.first_bound(pair), block = table.starts[cell] + in_cell;
     const float2 two = bound_rows(table, block, pairs.words_of(pair), pairs.terms[pair]);
@@ -49,8 +57,11 @@ merge_blocks(Table table, Pairs pairs, const float* queries, const float* given,
       const float bound = fmaxf(e ? two.y : two.x, bounds[index]);
       const int row = 2 * team_lane() + e, position = block * BLOCK_ROWS + row;
       if (above < bound && bound <= up_to && in_cell * BLOCK_ROWS + row < table.sizes[cell] &&
-          !table.is_removed(position))
-        best.memory.spare[survivors.claim()] = table.slots[position];
+          !table.is_removed(position)) {
+        const int place = survivors.claim();
+        best.memory.spare[place] = table.slots[position];
+        if (SIGNS) best.memory.spare[FLOORS_AT + place] = __float_as_int(bound);
+      }
     }
   };
 
@@ -58,16 +69,19 @@ merge_blocks(Table table, Pairs pairs, const float* queries, const float* given,
     int first = 0;
     do {
       for (int i = first + team_number(); i < min(first + BLOCKS_AT_ONCE, count); i += TEAMS)
-        open_block(indices[i], above, fminf(up_to, best.worst_key()));
+        open_block(indices[i], above, fminf(fminf(up_to, cut), best.worst_key()));
       const int passed = survivors.close();
       for (int i = team_number(); i < passed; i += TEAMS) {
         const int slot = best.memory.spare[i];
         const long long id = table.ids[slot];
         const float key = is_zero ? ZERO_VECTOR_KEY : stored_key(table, query, slot);
-        if (team_lane() == 0) best.offer(key, id);
+        const float raised = SIGNS ? fmaxf(key, __int_as_float(best.memory.spare[FLOORS_AT + i])) : key;
+        if (team_lane() == 0 && !(is_cut && precedes(cut, cuts[2 * number + 1], raised, id)))
+          best.offer(is_cut ? key : raised, id);
       }
       best.settle();
     } while ((first += BLOCKS_AT_ONCE) < count);
   });
-  best.write(keys, ids, given);
+  if (!SIGNS || is_cut) return best.write(keys, ids, given);
+  if (threadIdx.x == 0) cuts[2 * number] = __float_as_int(best.worst_key()), cuts[2 * number + 1] = best.worst_id();
 }

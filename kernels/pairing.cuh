@@ -25,8 +25,8 @@ __device__ __forceinline__ void pair_query(const Table& table, const Pairs& pair
     if (!blocks_in(column)) continue;
     const int pair = first_pair + column, cell = pairs.cell(pair);
     const float* origin = table.origins + (long long)cell * table.dim;
-    const Terms terms =
-        code_query(table, queries + (long long)query * table.dim, origin, pairs.words_of(pair), pairs.coded_words);
+    const Terms terms = code_query(table, queries + (long long)query * table.dim, origin, pairs.words_of(pair),
+                                   pairs.coded_words, pairs.sigmas);
     if (team_lane()) continue;
     const int rank = atomicAdd(pairs.counts + cell, 1);
     pairs.terms[pair] = terms, pairs.members[(long long)cell * pairs.queries + rank] = pair;

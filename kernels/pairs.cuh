@@ -9,7 +9,12 @@
 //            ^ firsts[0]                  ^ firsts[1]        ^ ends[0]  ^ stride
 #ifndef IVFKIT_PAIRS_CUH
 #define IVFKIT_PAIRS_CUH
+#include "distance.cuh"
+#if SIGNS
+#include "signs.cuh"
+#else
 #include "screen.cuh"
+#endif
 
 struct Pairs {
   int* words;    // [pair][coded_words]
@@ -23,6 +28,7 @@ struct Pairs {
   int* members;       // [cell][queries]: those pairs
   int2* tiles;        // A cell, and the first of its members in the tile.
   int queries, width, coded_words, stride;
+  float sigmas;
 
   __device__ __forceinline__ int* words_of(int pair) const { return words + (long long)pair * coded_words; }
   __device__ __forceinline__ int cell(int pair) const { return probes ? (int)probes[pair] : 0; }
@@ -42,7 +48,7 @@ struct Pairs {
     return low;
   }
 };
-static_assert(sizeof(Pairs) == 88, "Pairs must match _DESCRIPTOR in pairs.py");
+static_assert(sizeof(Pairs) == 96, "Pairs must match _DESCRIPTOR in pairs.py");
 
 // What one block of threads bounds: up to TILE_QUERIES pairs on one cell, against up to `span` of that cell's blocks.
 struct Share {

@@ -23,7 +23,8 @@ struct Table {
   const long long* pages;
   const float* norms;
   const long long* ids;
-  int cells, dim, words, codec, key, block_bytes, row_type, version;
+  const float* frame;
+  int cells, dim, words, codec, key, block_bytes, row_type, version, is_masked;
   float margin, length_floor;
 
   // Word w of the block's row r lies at [w * BLOCK_ROWS + r].
@@ -42,6 +43,6 @@ struct Table {
     return __fadd_rn(__fmul_rn(sqrtf(squared), 1.0f + margin), length_floor);
   }
 };
-static_assert(sizeof(Table) == 128, "Table must match DESCRIPTOR in table.py");
+static_assert(sizeof(Table) == 144, "Table must match DESCRIPTOR in table.py");
 
 #endif

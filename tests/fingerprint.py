@@ -45,6 +45,8 @@ def _results(metric, dim):
     yield "one query", assert_exact_both_ways(index, queries[:1], rows, 1)
     yield "nprobe", index.search(queries, nprobe=3)
     yield "recall", index.search(queries, recall=0.8)
+    index = ivfkit.build(rows, nlist=20, metric=metric, bits=1, device="cpu")
+    yield "one bit", [*index.search(queries, nprobe=3), *index.search(queries, recall=0.8)]
     if metric != "ip":
         model = ivfkit.KMeans(40, metric=metric, max_iter=3, random_state=0, device="cpu").fit(rows)
         yield "k-means", [model.cluster_centers_, model.labels_, model.inertia_]

@@ -36,8 +36,8 @@ class Problem(NamedTuple):
     queries: np.ndarray
     centroids: np.ndarray
 
-    def index(self, device):
-        return filled(self.centroids, self.rows, metric=self.metric, device=device)
+    def index(self, device, bits=8):
+        return filled(self.centroids, self.rows, metric=self.metric, bits=bits, device=device)
 
 
 @st.composite

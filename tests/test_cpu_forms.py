@@ -4,14 +4,21 @@ import llvmlite.binding as llvm
 import pytest
 from llvmlite import ir
 
+from ivfkit import backend as backends
+from ivfkit._core.metrics import L2
 from ivfkit.backend.cpu import dot, simd
+from ivfkit.backend.packing import Centroids
+from tests import workout
 from tests.fingerprint import assert_true_products
 from tests.reference import filled, normal, run_python
 
 
 def code_bytes():
     table = filled(normal(1, 150), normal(40, 150, 1), device="cpu")._state.storage.all_rows.table
-    return (table.blocks.codes.tobytes() + table.blocks.bases.tobytes()).hex()
+    backend, rows = backends.select("cpu"), normal(40, 150, 1)
+    routed = backend.routing_keys(Centroids(backend, rows, L2), normal(5, 150, 2))
+    arrays = table.blocks.codes, table.blocks.bases, routed, *workout.signs("cpu", ["l2"])
+    return b"".join(array.tobytes() for array in arrays).hex()
 
 
 @pytest.mark.parametrize("form", [*map(repr, dot.runnable_forms()[1:]), "Portable(lanes=16)"])
@@ -68,3 +75,22 @@ def test_a_cpu_gets_its_form_and_the_form_its_instruction(every_target, triple, 
     parsed = llvm.parse_assembly(str(module))
     parsed.verify()
     assert instruction in llvm.Target.from_triple(triple).create_target_machine(cpu, features).emit_assembly(parsed)
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu", "features", "instruction"),
+    [
+        ("x86_64-linux-gnu", "haswell", "+avx2", "vpshufb"),
+        (LINUX_ARM, "cortex-a72", "+neon", "\ttbl"),
+        (APPLE, "apple-m1", "", "\ttbl"),
+    ],
+)
+def test_a_look_up_is_one_instruction_a_register(every_target, triple, cpu, features, instruction):
+    kind, module = simd.Vector(simd.I8, 64), ir.Module()
+    function = ir.Function(module, ir.FunctionType(kind, [kind] * 2), "look_up")
+    code = simd.Code(ir.IRBuilder(function.append_basic_block()))
+    form = dot.forms_for(triple, cpu, features)[0]
+    code.builder.ret(form.look_up(*(simd.Value(code, argument) for argument in function.args)).raw)
+    machine = llvm.Target.from_triple(triple).create_target_machine(cpu, features)
+    assembly = machine.emit_assembly(llvm.parse_assembly(str(module)))
+    assert instruction in assembly and assembly.count("\n") < 50

@@ -69,7 +69,7 @@ def test_the_old_and_the_new_instructions_under_sanitizers(emulator, arch, dims)
     if "/" not in runtime:
         pytest.skip("g++ has no AddressSanitizer runtime")
     run_python(
-        f"{INSTALL}; workout.run('cuda', ['l2'], {dims})",
+        f"{INSTALL}; workout.run('cuda', ['l2'], {dims}); workout.signs('cuda', ['l2'])",
         IVFKIT_CUDA_ARCH=str(arch),
         IVFKIT_EMULATOR_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all --param asan-stack=0",
         LD_PRELOAD=f"{runtime} libstdc++.so.6",

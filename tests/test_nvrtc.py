@@ -9,11 +9,15 @@ from ivfkit.backend.cuda.source import TILES, Variant, kernel_source, signatures
 from ivfkit.inputs.rows import MAX_DIM
 
 _KEYS = {75: (L2, COSINE, IP), 80: (COSINE, IP, L2), 90: (IP, COSINE, COSINE), 120: (IP, L2, COSINE)}
-CASES = [(None, 75), (None, 90), *((Variant(tile, L2), 90) for tile in TILES)] + [
-    (Variant.of(dim, for_rows(dim), key), arch)
-    for arch, keys in _KEYS.items()
-    for dim, key in zip((3, 128, 768), keys, strict=True)
-]
+CASES = (
+    [(None, 75), (None, 90), *((Variant(tile, L2), 90) for tile in TILES)]
+    + [(Variant(TILES[-1], COSINE), 75), (Variant(TILES[-1], IP), 120)]
+    + [
+        (Variant.of(dim, for_rows(dim), key), arch)
+        for arch, keys in _KEYS.items()
+        for dim, key in zip((3, 128, 768), keys, strict=True)
+    ]
+)
 
 
 def compiled(variant, arch):
@@ -38,5 +42,7 @@ def test_the_tile_runs_on_tensor_cores_and_copies_asynchronously_where_it_can(di
 
 
 def test_the_number_of_variants_is_bounded():
-    needed = [variants_for(dim, key) for dim in (*range(1, 300), MAX_DIM) for key in (L2, COSINE, IP)]
-    assert len({variant for variants in needed for variant in variants}) == 18 and max(map(len, needed)) == 4
+    needed = [
+        variants_for(dim, key, bits) for bits in (8, 1) for dim in (*range(1, 300), MAX_DIM) for key in (L2, COSINE, IP)
+    ]
+    assert len({variant for variants in needed for variant in variants}) == 21 and max(map(len, needed)) == 5

@@ -7,7 +7,16 @@ import numpy as np
 import ivfkit
 from ivfkit.backend.stopping import Rule, Shape
 from tests.emulator import module
-from tests.reference import METRICS, assert_exact_both_ways, assert_nearest, assert_same, cells_of, filled, normal
+from tests.reference import (
+    METRICS,
+    assert_exact_both_ways,
+    assert_nearest,
+    assert_same,
+    blobs,
+    cells_of,
+    filled,
+    normal,
+)
 
 
 def run(device, metrics=METRICS, dims=(3, 37, 128, 130)):
@@ -16,6 +25,20 @@ def run(device, metrics=METRICS, dims=(3, 37, 128, 130)):
             _search(device, metric, dim)
             if metric != "ip":
                 _cluster(device, metric, dim)
+
+
+def signs(device, metrics=METRICS, dim=70):
+    """Returns the answers, which are the same everywhere."""
+    rows, queries, answers = blobs(900, dim, 2, spread=3), blobs(12, dim, 2, spread=3) + normal(12, dim, 1), []
+    rows[:200], rows[200:300] = rows[0], rows[200:300] + 40  # Ties, and a group too far for the centre to serve.
+    queries[:2] = rows[[0, 250]]
+    for metric in metrics:
+        index = filled(rows[::-23], rows, metric=metric, bits=1, device=device)
+        assert_exact_both_ways(index, queries[:2], rows, 300)
+        assert_exact_both_ways(index, queries, rows, 5)
+        answers += [*index.search(queries, 5, nprobe=9), *index.search(queries[:3], 250, nprobe=30)]
+        _search_by_rule(index, queries)
+    return answers
 
 
 def _search(device, metric, dim):
@@ -39,7 +62,7 @@ def _search_by_rule(index, queries):
     def found(on):
         storage, spreads = on._state.storage, np.linspace(0.1, 1, on.nlist, dtype=np.float32)
         with storage.backend.activate():
-            rule = Rule(storage.backend.asarray(spreads), 20, 27_000, Shape(1 / 8, 0.15, 1, 40))
+            rule = Rule(storage.backend.asarray(spreads), 20, 27_000, Shape(1 / 8, 0.15, 1, 40), 0.5)
             return storage.backend.search(storage.partition.probing, storage.all_rows.table, queries, rule, 5)[0]
 
     expected = found(index.to("cpu"))

@@ -10,8 +10,8 @@ from ivfkit.backend.base import Backend
 from ivfkit.backend.errors import DeviceError, NoGpuError
 
 
-def select(device: str, dim: int | None = None, key: int = L2) -> Backend:
-    """Given the work's `dim` and `key`, its kernels are tested now, while falling back to the CPU can lose nothing."""
+def select(device: str, dim: int | None = None, key: int = L2, bits: int = 8) -> Backend:
+    """Given the work's shape, its kernels are tested now, while falling back to the CPU can lose nothing."""
     source = "device"
     if device == "auto" and os.environ.get("IVFKIT_DEVICE"):
         source, device = "IVFKIT_DEVICE", os.environ["IVFKIT_DEVICE"]
@@ -20,16 +20,16 @@ def select(device: str, dim: int | None = None, key: int = L2) -> Backend:
     if device == "cpu":
         return _open_cpu()
     if device == "auto":
-        return _gpu_or_cpu(dim, key)
-    return _open_gpu(int(device[5:]) if ":" in device else None, dim, key)
+        return _gpu_or_cpu(dim, key, bits)
+    return _open_gpu(int(device[5:]) if ":" in device else None, dim, key, bits)
 
 
-def _open_gpu(number: int | None, dim: int | None, key: int) -> Backend:
+def _open_gpu(number: int | None, dim: int | None, key: int, bits: int) -> Backend:
     from ivfkit.backend.cuda import probe
 
     backend = probe.open_device(number)
     if dim is not None:
-        backend.prepare(dim, key)
+        backend.prepare(dim, key, bits)
     return backend
 
 
@@ -43,10 +43,10 @@ def _open_cpu() -> Backend:
 _fallback: list[DeviceError] = []  # Why "auto" gave up on the GPU, so that it tries and warns once.
 
 
-def _gpu_or_cpu(dim: int | None, key: int) -> Backend:
+def _gpu_or_cpu(dim: int | None, key: int, bits: int) -> Backend:
     if not _fallback:
         try:
-            return _open_gpu(None, dim, key)
+            return _open_gpu(None, dim, key, bits)
         except DeviceError as error:
             _fallback.append(error)
             if not isinstance(error, NoGpuError):

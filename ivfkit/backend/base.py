@@ -88,6 +88,9 @@ class Backend(TableBackend, Protocol):
     def distances(self, centroids: Centroids, queries: Array) -> Array:
         """The key of every query against every centroid."""
 
+    def routing_keys(self, centroids: Centroids, queries: Array) -> Array:
+        """The same for the stopping rule: estimates, but for the centroids that could be the nearest."""
+
     def nearest(self, centroids: Centroids, rows: Array) -> tuple[Array, Array]:
         """Each row's least key, and the int32 number of that centroid. Not for ip."""
 

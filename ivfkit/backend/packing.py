@@ -11,6 +11,7 @@ from ivfkit._core.row_types import RowType
 from ivfkit.backend import codecs
 from ivfkit.backend.caching import cached_when_finished
 from ivfkit.backend.codecs import Codec
+from ivfkit.backend.signs import PROVEN
 from ivfkit.backend.table import (
     BLOCK_ROWS,
     Blocks,
@@ -39,12 +40,15 @@ class TableBackend(Protocol):
     def encode(self, table: Table, listed: Array) -> Array:
         """Code the rows whose slots, cells and positions `listed` starts with. Gives their squared residuals."""
 
-    def scan(self, table: Table, queries: Array, probes: Array | None, keys: Array, ids: Array) -> Array:
+    def scan(
+        self, table: Table, queries: Array, probes: Array | None, keys: Array, ids: Array, sigmas: float = PROVEN
+    ) -> Array:
         """Merge the rows of the probed cells into each query's best `keys` and `ids`, in place.
 
         `probes` is int64 (queries, width), padded on the right with -1; None means the only cell.
         `keys` and `ids` are (queries, k), ascending by key and then id, with id -1 last among
         equals: so a finite key beside id -1 acts as an inclusive limit.
+        Only a table of signs heeds `sigmas` (see signs.py), and it needs `probes`.
         Returns the number of eligible rows in each query's cells.
         """
 
@@ -55,6 +59,7 @@ class Groups(NamedTuple):
     origins: Floats
     slots: np.ndarray
     sizes: np.ndarray
+    frame: Floats | None = None  # For signs.
 
     @classmethod
     def single(cls, origin: Floats, slots: np.ndarray) -> Groups:
@@ -68,14 +73,16 @@ def middle_row(backend: TableBackend, rows: Floats) -> Floats:
 
 
 def packed_table(backend: TableBackend, key: int, codec: Codec, source: RowSource, groups: Groups) -> Table:
-    origins, slots, sizes = groups
+    origins, slots, sizes, frame = groups
     lengths = blocks_for(sizes)
     starts = np.cumsum(lengths) - lengths
     cells = np.repeat(np.arange(len(sizes)), sizes)
     positions = starts[cells] * BLOCK_ROWS + run_offsets(sizes)
     device_starts, device_sizes = backend.asarray(np.array([starts, sizes], np.int32))
     blocks = Blocks.empty(backend.xp, codec, int(lengths.sum()), origins.shape[1])
-    table = Table(key, origins, CellSpans(device_starts, device_sizes, device_sizes, sizes), blocks, source)
+    table = Table(
+        key, origins, CellSpans(device_starts, device_sizes, device_sizes, sizes), blocks, source, frame=frame
+    )
     backend.encode(table, backend.asarray(np.array([slots, cells, positions], np.int32)))
     return table
 

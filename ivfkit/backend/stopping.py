@@ -16,6 +16,7 @@ import numpy as np
 from ivfkit._core.arrays import Floats, address
 from ivfkit._core.cached import cached
 from ivfkit._core.jit import inner
+from ivfkit.backend.signs import PROVEN
 
 OCTAVE = 256
 ALWAYS = -(1 << 30)  # The score of a cell that is probed under any limit.
@@ -34,7 +35,8 @@ class Shape(NamedTuple):
 
 # Mirrored by `struct Rule` in kernels/choose.cu.
 RULE = np.dtype(
-    [(name, "i8") for name in ("spreads", "first_rows", "limit")] + [(name, "f8") for name in Shape._fields]
+    [(name, "i8") for name in ("spreads", "first_rows", "limit")]
+    + [(name, "f8") for name in (*Shape._fields, "sigmas")]
 )
 
 
@@ -44,10 +46,11 @@ class Rule:
     first_rows: int
     limit: int  # The highest score that is probed.
     shape: Shape
+    sigmas: float = PROVEN  # For a scan of signs.
 
     @cached
     def record(self) -> np.ndarray:
-        return np.array([(address(self.spreads), self.first_rows, self.limit, *self.shape)], RULE)
+        return np.array([(address(self.spreads), self.first_rows, self.limit, *self.shape, self.sigmas)], RULE)
 
     @cached
     def argument(self) -> np.ndarray:

@@ -7,6 +7,8 @@ A cell is a run of blocks of 16 positions. Word w of position p is `codes[p // 1
     word  W + 1      upper bound on |residual - scale * codes|
     word  W + 2      upper bound on |scale * codes|
 
+Signs have a layout of their own, in signs.py.
+
 Every CPU and GPU writes the same bits. The scale is the least that keeps each code within 127, and that keeps
 each half of a run, the first or the last two bytes of each of 16 words, within a length of 240.
 
@@ -32,7 +34,6 @@ from ivfkit.backend.codecs import Codec
 
 BLOCK_ROWS = 16
 PAGE_ROWS = 64
-SCALAR_WORDS = 3
 RUN_WORDS = 16
 LONGEST_HALF_RUN = 240
 SPARE_BLOCKS = 1  # A wide tile may read, and ignore, this far past the last cell.
@@ -42,8 +43,9 @@ _CACHE_LINE = 64
 # Mirrored by `struct Table` in kernels/table.cuh.
 DESCRIPTOR = np.dtype(
     [(name, np.int64) for name in ("origins", "starts", "sizes", "eligible")]
-    + [(name, np.int64) for name in ("codes", "bases", "slots", "removed_at", "pages", "norms", "ids")]
-    + [(name, np.int32) for name in ("cells", "dim", "words", "codec", "key", "block_bytes", "row_type", "version")]
+    + [(name, np.int64) for name in ("codes", "bases", "slots", "removed_at", "pages", "norms", "ids", "frame")]
+    + [(name, np.int32) for name in ("cells", "dim", "words", "codec", "key", "block_bytes", "row_type")]
+    + [(name, np.int32) for name in ("version", "is_masked")]
     + [(name, np.float32) for name in ("margin", "length_floor")],
     align=True,
 )
@@ -73,7 +75,7 @@ class RowSource:
 @dataclass(frozen=True, eq=False)
 class Blocks:
     codec: Codec
-    codes: Ints  # (blocks, words + 3, 16)
+    codes: Ints  # (blocks, words and scalars, 16)
     bases: Floats  # By position, like the next two.
     slots: Ints | None
     removed_at: Ints | None = None
@@ -81,7 +83,7 @@ class Blocks:
     @classmethod
     def empty(cls, xp: Namespace, codec: Codec, count: int, dim: int, removable: bool = False) -> Blocks:
         count += SPARE_BLOCKS
-        codes = aligned_zeros(xp, (count, codec.words(dim) + SCALAR_WORDS, BLOCK_ROWS), np.dtype(np.int32))
+        codes = aligned_zeros(xp, (count, codec.block_words(dim), BLOCK_ROWS), np.dtype(np.int32))
         bases, slots = xp.full(count * BLOCK_ROWS, np.inf, np.float32), xp.zeros(count * BLOCK_ROWS, np.int32)
         return cls(codec, codes, bases, slots, xp.full(len(slots), NEVER, np.int32) if removable else None)
 
@@ -111,6 +113,8 @@ class Table:
     blocks: Blocks
     source: RowSource | None
     version: int = 0  # At 0, no row has been removed.
+    frame: Floats | None = None  # For signs.
+    is_masked: bool = False  # Whether a filter has made any base infinite.
 
     @property
     def dim(self) -> int:
@@ -136,11 +140,12 @@ class Table:
         """The table as one host record of addresses and sizes."""
         dim, codec, source = self.dim, self.blocks.codec, self.source
         addresses = (*map(address, (self.origins, *self.spans[:3])), *self.blocks.addresses)
-        addresses += source.addresses if source else (0, 0, 0)
-        block_bytes = (codec.words(dim) + SCALAR_WORDS) * BLOCK_ROWS * 4
+        addresses += (*(source.addresses if source else (0, 0, 0)), address(self.frame))
+        block_bytes = codec.block_words(dim) * BLOCK_ROWS * 4
         shape = (self.cells, dim, codec.words(dim), codec.number, self.key, block_bytes)
         margins = (rounding.relative_margin(dim), rounding.length_floor(dim))
-        return np.array([(*addresses, *shape, source.row_type if source else 0, self.version, *margins)], DESCRIPTOR)
+        rows = (source.row_type if source else 0, self.version, self.is_masked)
+        return np.array([(*addresses, *shape, *rows, *margins)], DESCRIPTOR)
 
     @cached
     def argument(self) -> np.ndarray:

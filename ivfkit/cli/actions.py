@@ -60,7 +60,7 @@ def _changing(path: Path, device: str) -> Iterator[ivfkit.IVFIndex]:
 
 
 def _summary(index: ivfkit.IVFIndex) -> Report:
-    return {"rows": len(index), "dim": index.dim, "nlist": index.nlist, "metric": index.metric}
+    return {"rows": len(index), "dim": index.dim, "nlist": index.nlist, "metric": index.metric, "bits": index.bits}
 
 
 def _saved(index: ivfkit.IVFIndex, output: Path) -> Report:
@@ -69,17 +69,19 @@ def _saved(index: ivfkit.IVFIndex, output: Path) -> Report:
     return {**_summary(index), "device": index.device, "saved": str(output)}
 
 
-def build(source: Source, output: Path, nlist: int | None, metric: str | None, seed: int, device: str) -> Report:
+def build(
+    source: Source, output: Path, nlist: int | None, metric: str | None, bits: int, seed: int, device: str
+) -> Report:
     _check_output(output, (), source.path)
     rows, ids = _read(source)
     metric = metric or declared_metric(source.path) or "l2"
-    index = ivfkit.build(rows, ids, nlist=nlist, metric=metric, seed=seed, device=device)
+    index = ivfkit.build(rows, ids, nlist=nlist, metric=metric, bits=bits, seed=seed, device=device)
     return _saved(index, output)
 
 
-def convert(old: Path, output: Path, seed: int, device: str) -> Report:
+def convert(old: Path, output: Path, bits: int, seed: int, device: str) -> Report:
     _check_output(output, (), old)
-    index = ivfkit.from_faiss(old, seed=seed, device=device)
+    index = ivfkit.from_faiss(old, bits=bits, seed=seed, device=device)
     return _saved(index, output)
 
 

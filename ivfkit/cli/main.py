@@ -31,7 +31,10 @@ Member = Annotated[str | None, Option(help="The array or column to read, where t
 IdColumn = Annotated[str | None, Option(help="The column that holds ids: its name, or its number from 0.")]
 Header = Annotated[bool | None, Option(help="Whether a text file starts with column names.", show_default=False)]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
-Nlist = Annotated[int | None, Option(help="Cells. By default, about the square root of the rows.")]
+Nlist = Annotated[int | None, Option(help="Cells. By default, about the square root of the rows; more with --bits 1.")]
+Bits = Annotated[
+    int, Option(help="For each dimension of a code: 8 for large batches, 1 for few queries or little memory.")
+]
 Seed = Annotated[int, Option(help="One seed gives one result.")]
 Neighbours = Annotated[int, Option("-k", help="Neighbours for each query.")]
 Plot = Annotated[Path | None, Option(help="Also draw a .png, .svg or .pdf here.")]
@@ -79,6 +82,7 @@ def build(
     output: Annotated[Path, Option("--output", "-o", help="The index to write.")],
     nlist: Nlist = None,
     metric: Annotated[str | None, Option(help="l2, cosine or ip. By default l2, or what an HDF5 file names.")] = None,
+    bits: Bits = 8,
     seed: Seed = 0,
     columns: Columns = None,
     member: Member = None,
@@ -89,7 +93,9 @@ def build(
 ) -> None:
     """Train an index on a file of vectors, and save it."""
     _show(
-        _actions().build(Source(vectors, columns, member, id_column, header), output, nlist, metric, seed, device),
+        _actions().build(
+            Source(vectors, columns, member, id_column, header), output, nlist, metric, bits, seed, device
+        ),
         as_json,
     )
 
@@ -98,12 +104,13 @@ def build(
 def convert(
     old: Annotated[Path, Argument(help="A Faiss index that keeps whole rows.")],
     output: Annotated[Path, Option("--output", "-o", help="The index to write.")],
+    bits: Bits = 8,
     seed: Seed = 0,
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
     """Convert a Faiss index."""
-    _show(_actions().convert(old, output, seed, device), as_json)
+    _show(_actions().convert(old, output, bits, seed, device), as_json)
 
 
 @app.command()

@@ -16,6 +16,7 @@ from ivfkit._core.arguments import whole_number
 from ivfkit._core.arrays import Array, Floats, Longs, is_dask_array, to_host
 from ivfkit._core.metrics import metric_named
 from ivfkit.backend.base import Backend
+from ivfkit.backend.codecs import checked_bits
 from ivfkit.backend.cpu.backend import CpuBackend
 from ivfkit.distributed import folder
 from ivfkit.distributed.blocks import Block, blocks_of, row_blocks, rows_at
@@ -97,14 +98,15 @@ def build(
     client: Client | None = None,
     nlist: int | None = None,
     metric: str = "l2",
+    bits: int = 8,
     seed: int = 0,
     device: str = "auto",
 ) -> ShardedIndex:
     """Index a Dask array with a shard on each worker. The centroids are those that `ivfkit.build` would train."""
-    measure, seed = metric_named(metric), whole_number("seed", seed, 0)
+    measure, bits, seed = metric_named(metric), checked_bits(bits), whole_number("seed", seed, 0)
     ids = frame_ids(x) if ids is None else ids
     x = row_blocks(x if is_dask_array(x) else da.from_array(Rows(x).array, ("auto", -1), name=False))
-    nlist, shards = cells.choose_nlist(nlist, x.shape[0]), _shards(client, device)
+    nlist, shards = cells.choose_nlist(nlist, *x.shape, bits), _shards(client, device)
     if x.numblocks[0] < len(shards):
         x = x.rechunk({0: -(-x.shape[0] // len(shards))})
     blocks = blocks_of(x)
@@ -114,8 +116,8 @@ def build(
     samples = [dask.delayed(_sampled)(block.rows, block.span.start, chosen, device) for block in blocks]
     train = partial(cells.train_cells, nlist=nlist, metric=measure, seed=seed, progress=False)
     centroids = shards.gather([shards.client.compute(dask.delayed(_train)(device, train, *samples))])[0]
-    partition = Partition.from_user(_client_backend(), centroids, measure)
-    shards.each("open", partition.host_centroids, metric)
+    partition = Partition.from_user(_client_backend(), centroids, measure, bits)
+    shards.each("open", partition.host_centroids, metric, bits)
     add_blocks(shards, np.zeros(len(shards), np.int64), blocks, numbers)
     state = IndexState.around(ShardedStorage(partition, shards), id_map, seed, cells.sample_size(x.shape[0], nlist))
     return ShardedIndex._from_state(state)

@@ -103,7 +103,7 @@ def read(path: str | os.PathLike[str], shards: Shards, backend: Backend) -> Inde
     with index_file.reading(folder / manifest["common"]) as (header, tensors, no_rows, _):
         list(no_rows)  # Reaching the end tests the checksum.
         partition = saving.partition_of(header, tensors, backend)
-    shards.each("open", partition.host_centroids, partition.metric.name)
+    shards.each("open", partition.host_centroids, partition.metric.name, partition.bits)
 
     # Files are cut into just enough runs for each worker to get as many as the next.
     parts = len(shards) // math.gcd(len(shards), len(files))

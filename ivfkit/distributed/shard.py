@@ -81,15 +81,15 @@ class IndexShard:
             self.backend.finish()
             self.editions[edition.number] = storage
 
-    def open(self, edition: Edition, centroids: Floats, metric: str) -> None:
+    def open(self, edition: Edition, centroids: Floats, metric: str, bits: int) -> None:
         measure = metric_named(metric)
-        self.backend = backends.select(self._device, centroids.shape[1], measure.key)
-        partition = Partition(self.backend, self.backend.asarray(centroids), measure)
+        self.backend = backends.select(self._device, centroids.shape[1], measure.key, bits)
+        partition = Partition(self.backend, self.backend.asarray(centroids), measure, bits)
         self.editions[edition.number] = LocalStorage.empty(partition)
 
     def refile(self, edition: Edition, centroids: Floats) -> None:
         values = self.backend.asarray(centroids)
-        self._change(edition, lambda old: old.refiled(Partition(self.backend, values, old.partition.metric), False))
+        self._change(edition, lambda old: old.refiled(old.partition.moved_to(values), False))
 
     def remove(self, edition: Edition, ids: Longs) -> None:
         self._change(edition, lambda storage: storage.without(ids))
@@ -136,14 +136,14 @@ class IndexShard:
 
     def scan(
         self, edition: Edition, name: str | None, allowed: Longs | None, queries: Floats, probes: np.ndarray | None,
-        limits: Floats, k: int,
+        limits: Floats, k: int, sigmas: float,
     ) -> tuple[np.ndarray, ...]:  # fmt: skip
         backend = self.backend
         keys, ids = no_results(backend, len(queries), k)
         keys[:] = backend.asarray(limits)[:, None]
         cells = None if probes is None else backend.asarray(probes.astype(np.int64))
         queries = backend.asarray(np.require(queries, requirements=["C", "A"]))
-        scanned = self._rows(edition, name, allowed).scan(queries, cells, keys, ids)
+        scanned = self._rows(edition, name, allowed).scan(queries, cells, keys, ids, sigmas)
         return to_host(keys), to_host(ids), to_host(scanned)
 
     def cells_of(self, edition: Edition, ids: Longs) -> Ints:

@@ -10,6 +10,7 @@ import numpy as np
 from ivfkit import backend as backends
 from ivfkit._core.arrays import Array, Longs, to_host
 from ivfkit.backend.base import Backend
+from ivfkit.backend.signs import PROVEN
 from ivfkit.distributed.blocks import Block
 from ivfkit.distributed.shards import Shards
 from ivfkit.storage.base import Fit, NewRows, RowSet, Storage
@@ -35,10 +36,10 @@ class ShardedRows(RowSet):
         self.shard_counts = eligible.sum(axis=1)
         super().__init__(partition, eligible.sum(axis=0), radii.max(axis=0))
 
-    def scan(self, queries: Array, probes: Array | None, keys: Array, ids: Array) -> Array:
+    def scan(self, queries: Array, probes: Array | None, keys: Array, ids: Array, sigmas: float = PROVEN) -> Array:
         k, shards = keys.shape[1], self._shards
         cells = None if probes is None else shards.upload(probes.astype(np.min_scalar_type(-self.partition.nlist)))
-        found = shards.each("scan", *self._filter, shards.upload(queries), cells, keys[:, -1].copy(), k)
+        found = shards.each("scan", *self._filter, shards.upload(queries), cells, keys[:, -1].copy(), k, sigmas)
         held = [(keys, ids)] if (ids[:, 0] >= 0).any() else []
         all_keys, all_ids = (np.hstack([part[field] for part in held + found]) for field in (0, 1))
         if all_keys.shape[1] > k:

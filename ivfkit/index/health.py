@@ -6,7 +6,6 @@ import math
 import numpy as np
 
 from ivfkit.storage.base import Fit
-from ivfkit.training.cells import default_nlist
 
 DRIFT_LIMIT = 0.1
 _OUTGROWN_NLIST = 2.8
@@ -69,7 +68,7 @@ def _drift(now: Fit, then: Fit, training_rows: int | None) -> tuple[float, float
     return max(shift, 0.0), max(mean / first_mean - 1 - 3 * spread * noise - optimism, 0.0)
 
 
-def assess(now: Fit, baseline: Fit, training_rows: int | None) -> HealthReport:
+def assess(now: Fit, baseline: Fit, training_rows: int | None, suitable_nlist: int) -> HealthReport:
     sizes, rows, nlist = now.sizes, int(now.sizes.sum()), len(now.sizes)
     shift, growth = _drift(now, baseline, training_rows)
     reasons = []
@@ -77,8 +76,8 @@ def assess(now: Fit, baseline: Fit, training_rows: int | None) -> HealthReport:
         reasons.append(f"rows lie {growth:.0%} farther from their centroids than they did at first")
     if shift > DRIFT_LIMIT:
         reasons.append(f"the data has drifted, with {shift:.0%} of the rows crowding into other cells than at first")
-    if default_nlist(rows) > _OUTGROWN_NLIST * nlist and rows > _OUTGROWN_ROWS * baseline.sizes.sum():
-        reasons.append(f"the index has grown to {rows:,} rows, which suit {default_nlist(rows):,} cells, not {nlist:,}")
+    if suitable_nlist > _OUTGROWN_NLIST * nlist and rows > _OUTGROWN_ROWS * baseline.sizes.sum():
+        reasons.append(f"the index has grown to {rows:,} rows, which suit {suitable_nlist:,} cells, not {nlist:,}")
     return HealthReport(
         rows=rows,
         nlist=nlist,

@@ -13,6 +13,7 @@ from ivfkit._core.arguments import real_number, whole_number
 from ivfkit._core.arrays import Array, as_array, like, to_host
 from ivfkit._core.metrics import metric_named
 from ivfkit._core.row_types import RowType
+from ivfkit.backend.codecs import checked_bits
 from ivfkit.index import health, saving
 from ivfkit.index.root import Outcome, Prepare, Root
 from ivfkit.index.saving import Pickled
@@ -28,6 +29,7 @@ from ivfkit.storage.base import NewRows
 from ivfkit.storage.ids import IdMap, Ids, distinct, parse_ids
 from ivfkit.storage.local import LocalStorage
 from ivfkit.storage.partition import Partition
+from ivfkit.training.cells import default_nlist
 
 if TYPE_CHECKING:
     import faiss
@@ -39,18 +41,21 @@ class IVFIndex:
     Args:
         centroids: (nlist, dim), as from `train_centroids`. The index starts empty.
         metric: "l2" (squared distance), "cosine" (1 - cos) or "ip" (inner product, largest first).
+        bits: For each dimension of a row's code. 1 is smaller and answers a few queries sooner; 8 suits large batches.
         seed: Chooses the rows that calibrate `search(recall=...)`.
         device: "auto", "cpu", "cuda" or "cuda:N".
 
     Threads may share an index. A change happens whole or not at all, and searches never wait for one.
     """
 
-    def __init__(self, centroids: ArrayLike, *, metric: str = "l2", seed: int = 0, device: str = "auto") -> None:
-        chosen, seed = metric_named(metric), whole_number("seed", seed, 0)
+    def __init__(
+        self, centroids: ArrayLike, *, metric: str = "l2", bits: int = 8, seed: int = 0, device: str = "auto"
+    ) -> None:
+        chosen, bits, seed = metric_named(metric), checked_bits(bits), whole_number("seed", seed, 0)
         rows = Rows(centroids, "centroids")
-        backend = backends.select(device, rows.dim, chosen.key)
+        backend = backends.select(device, rows.dim, chosen.key, bits)
         with backend.activate():
-            storage = LocalStorage.empty(Partition.from_user(backend, rows.array, chosen))
+            storage = LocalStorage.empty(Partition.from_user(backend, rows.array, chosen, bits))
             self._adopt(IndexState.around(storage, IdMap(), seed))
 
     def _adopt(self, state: IndexState) -> None:
@@ -83,6 +88,10 @@ class IVFIndex:
     @property
     def metric(self) -> str:
         return self._metric.name
+
+    @property
+    def bits(self) -> int:
+        return self._state.storage.partition.bits
 
     @property
     def device(self) -> str:
@@ -122,7 +131,7 @@ class IVFIndex:
 
     def __repr__(self) -> str:
         shape = f"{len(self):,} rows, dim={self.dim}, nlist={self.nlist}"
-        return f"<{type(self).__name__}: {shape}, metric={self.metric!r}, device={self.device!r}>"
+        return f"<{type(self).__name__}: {shape}, metric={self.metric!r}, bits={self.bits}, device={self.device!r}>"
 
     def search(
         self, queries: ArrayLike, k: int = 10, *, nprobe: int | None = None, recall: float | None = None,
@@ -259,7 +268,8 @@ class IVFIndex:
         """Cell sizes, drift, and whether to `retrain`. Prints as a table."""
         state = self._state
         with self._backend.activate():
-            return health.assess(state.storage.fit(), state.baseline.fit, state.baseline.training_rows)
+            suitable = default_nlist(state.storage.count, self.dim, self.bits)
+            return health.assess(state.storage.fit(), state.baseline.fit, state.baseline.training_rows, suitable)
 
     def retrain(self, nlist: int | None = None, *, seed: int = 0, progress: bool | None = None) -> None:
         """Train new centroids on the stored rows, and refile them. Searches go on meanwhile."""

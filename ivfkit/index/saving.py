@@ -11,6 +11,7 @@ from ivfkit._core.arguments import real_number, whole_number
 from ivfkit._core.arrays import Array, to_host
 from ivfkit._core.metrics import metric_named
 from ivfkit.backend.base import Backend
+from ivfkit.backend.codecs import checked_bits
 from ivfkit.backend.stopping import Shape
 from ivfkit.index.state import Baseline, IndexState
 from ivfkit.inputs.rows import Rows
@@ -61,6 +62,7 @@ def describe(state: IndexState) -> tuple[Header, Tensors]:
     limits = period.limits if period.changes == calibration.changes else calibration.limits()
     header: Header = {
         "metric": partition.metric.name,
+        "bits": partition.bits,
         "seed": seed,
         "next_id": state.id_map.next_number,
         "changes": calibration.changes,
@@ -100,10 +102,16 @@ def checked_rows(chunks: Iterable[np.ndarray], partition: Partition, count: int,
         raise ValueError(f"there are {done:,} rows for {count:,} ids")
 
 
+def bits_of(header: Header) -> int:
+    return checked_bits(header.get("bits", 8))
+
+
 def partition_of(header: Header, tensors: Tensors, backend: Backend) -> Partition:
     centroids = Rows(_tensor(tensors, "centroids", np.float32, None, None), "centroids")
     whole_number("nlist", centroids.count)
-    return Partition(backend, centroids.read(backend, slice(0, centroids.count)), metric_named(header["metric"]))
+    return Partition(
+        backend, centroids.read(backend, slice(0, centroids.count)), metric_named(header["metric"]), bits_of(header)
+    )
 
 
 def checked_ids(snapshot: Snapshot, nlist: int) -> tuple[np.ndarray, np.ndarray, dict[int, str] | None]:
@@ -126,7 +134,9 @@ def checked_ids(snapshot: Snapshot, nlist: int) -> tuple[np.ndarray, np.ndarray,
 def restore(snapshot: Snapshot, device: str) -> IndexState:
     """Checks every size and number that a kernel will index by."""
     header, tensors, chunks, row_type = snapshot
-    backend = backends.select(device, tensors["centroids"].shape[-1], metric_named(header["metric"]).key)
+    backend = backends.select(
+        device, tensors["centroids"].shape[-1], metric_named(header["metric"]).key, bits_of(header)
+    )
     with backend.activate():
         partition = partition_of(header, tensors, backend)
         ids, cells, names = checked_ids(snapshot, partition.nlist)
@@ -148,7 +158,7 @@ def _limits(partition: Partition, header: Header, tensors: Tensors) -> Limits:
         and ((abs(table) < 2**31) | (table == np.inf)).all()
     ):
         raise ValueError("the calibration is out of range")
-    return Limits(partition.backend.asarray(spreads), shape, table)
+    return Limits(partition.backend.asarray(spreads), shape, table, partition.codec.is_proven)
 
 
 def _calibration(storage: Storage, header: Header, tensors: Tensors) -> Calibration:

@@ -18,7 +18,6 @@ from ivfkit.search.effort import Effort
 from ivfkit.search.selection import Selection
 from ivfkit.storage.base import Fit, NewRows, RowSet, Storage
 from ivfkit.storage.ids import IdMap, check_new, distinct
-from ivfkit.storage.partition import Partition
 from ivfkit.training import cells
 
 _BASELINE_ROWS = 200
@@ -127,12 +126,12 @@ class IndexState:
 
     def retrained(self, nlist: int | None, seed: int, progress: bool | None) -> IndexState:
         old, count = self.storage.partition, self.storage.count
-        nlist = cells.choose_nlist(nlist, count)
+        nlist = cells.choose_nlist(nlist, count, old.dim, old.bits)
         training_rows = cells.sample_size(count, nlist)
         train = partial(cells.train_cells, nlist=nlist, metric=old.metric, seed=seed, progress=progress)
         # Another draw than calibration's, whose rows should not all be training rows.
         centroids = self.storage.on_sample(train, training_rows / count, seed + 2**63)
-        storage = self.storage.refiled(Partition(old.backend, centroids, old.metric), progress)
+        storage = self.storage.refiled(old.moved_to(centroids), progress)
         return IndexState(
             storage, self.id_map, self.calibration.restarted(storage), Baseline(storage.fit(), training_rows)
         )

@@ -18,6 +18,7 @@ class Header(TypedDict):
     """One read from a file only claims these types, until it has been checked."""
 
     metric: str
+    bits: NotRequired[int]
     seed: int
     next_id: int
     changes: int

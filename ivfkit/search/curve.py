@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ivfkit._core.arrays import to_host
 from ivfkit._core.spans import batches
 from ivfkit.search.panel import Panel, true_neighbours
 from ivfkit.search.results import RecallCurve
@@ -17,7 +18,8 @@ def recall_curve(storage: Storage, panel: Panel, k: int) -> RecallCurve:
     routed, cells, *_ = true_neighbours(storage, panel.first(max(_ENOUGH_NEIGHBOURS // k, _FEWEST_QUERIES)), k)
     hits, rows = np.zeros(nlist, np.int64), np.zeros(nlist)
     for part in batches(allowed.backend, len(cells), 32 * (nlist + k)):
-        order = np.argsort(routed.cell_keys[part], axis=1, kind="stable")
+        keys = allowed.backend.distances(storage.partition.probing, allowed.backend.asarray(routed.queries[part]))
+        order = np.argsort(to_host(keys), axis=1, kind="stable")
         held, rank_of = np.cumsum(allowed.eligible[order], axis=1), np.empty_like(order)
         np.put_along_axis(rank_of, order, np.arange(nlist), axis=1)
         prefix = (held < k).sum(axis=1, keepdims=True)  # Probed whatever nprobe is.

@@ -8,6 +8,7 @@ from ivfkit._core import rounding
 from ivfkit._core.arrays import Array
 from ivfkit.backend.base import Found
 from ivfkit.backend.packing import no_results
+from ivfkit.backend.signs import PROVEN
 from ivfkit.search.probing import FEW_ROWS, PILOT_QUERIES, further_cells, scan_more, search_all
 from ivfkit.storage.base import RowSet
 
@@ -34,16 +35,16 @@ class Pairs(NamedTuple):
     width: int  # The most pairs that a query has.
 
 
-def search_exact(allowed: RowSet, queries: Array, k: int, limit: float = np.inf) -> Found:
-    """The k best rows whose keys do not exceed `limit`."""
+def search_exact(allowed: RowSet, queries: Array, k: int, limit: float = np.inf, sigmas: float = PROVEN) -> Found:
+    """The k best rows whose keys do not exceed `limit`. Calibration, which can bear a rare miss, lowers `sigmas`."""
     if allowed.count <= FEW_ROWS and len(queries) >= 8 * PILOT_QUERIES:
-        scanned = int(_search_by_bounds(allowed, queries[:PILOT_QUERIES], k, limit).rows_scanned.sum())
+        scanned = int(_search_by_bounds(allowed, queries[:PILOT_QUERIES], k, limit, sigmas).rows_scanned.sum())
         if scanned > _WEAK_PRUNING * PILOT_QUERIES * allowed.count:
             return search_all(allowed, queries, k, limit)
-    return _search_by_bounds(allowed, queries, k, limit)
+    return _search_by_bounds(allowed, queries, k, limit, sigmas)
 
 
-def _search_by_bounds(allowed: RowSet, queries: Array, k: int, limit: float) -> Found:
+def _search_by_bounds(allowed: RowSet, queries: Array, k: int, limit: float, sigmas: float) -> Found:
     backend, partition, xp = allowed.backend, allowed.partition, allowed.backend.xp
     everyone = xp.arange(len(queries))
     centroid_keys = backend.distances(partition.probing, queries)
@@ -51,11 +52,11 @@ def _search_by_bounds(allowed: RowSet, queries: Array, k: int, limit: float) -> 
     home_keys = centroid_keys[everyone, homes].astype(np.float64)
 
     keys, ids = no_results(backend, len(queries), k, limit)
-    found = Found(keys, ids, allowed.scan(queries, homes[:, None], keys, ids))
+    found = Found(keys, ids, allowed.scan(queries, homes[:, None], keys, ids, sigmas))
     centroid_keys[everyone, homes] = np.inf  # Marks a cell as visited.
     if limit == np.inf:
         for short, probes in further_cells(allowed, queries, found.rows_scanned, k, 1):
-            scan_more(allowed, queries, found, short, probes)
+            scan_more(allowed, queries, found, short, probes, sigmas)
             centroid_keys[short[:, None], xp.where(probes < 0, homes[short][:, None], probes)] = np.inf
 
     worst = xp.minimum(keys[:, -1], _LARGEST).astype(np.float64)
@@ -68,9 +69,9 @@ def _search_by_bounds(allowed: RowSet, queries: Array, k: int, limit: float) -> 
 
     if len(floors) > _MANY_CELLS * len(queries):
         early = floors <= (nearest + _EARLY_SHARE * (worst - nearest))[pairs.queries]
-        _visit(allowed, queries, found, pairs, early)
+        _visit(allowed, queries, found, pairs, early, sigmas)
         floors = xp.where(early, np.inf, floors)
-    _visit(allowed, queries, found, pairs, floors <= xp.minimum(keys[:, -1], _LARGEST)[pairs.queries])
+    _visit(allowed, queries, found, pairs, floors <= xp.minimum(keys[:, -1], _LARGEST)[pairs.queries], sigmas)
     return found
 
 
@@ -124,7 +125,7 @@ def _cells_by_radius(allowed: RowSet, queries: Array, centroid_keys: Array, wors
     return pairs, floors.ravel()[pairs.flat], backend.xp.minimum(floors.min(axis=1), worst)
 
 
-def _visit(allowed: RowSet, queries: Array, found: Found, pairs: Pairs, chosen: Array) -> None:
+def _visit(allowed: RowSet, queries: Array, found: Found, pairs: Pairs, chosen: Array, sigmas: float) -> None:
     """Scan the chosen pairs. They are packed to the left without being counted, which a GPU would wait for."""
     if not pairs.width:
         return
@@ -133,4 +134,6 @@ def _visit(allowed: RowSet, queries: Array, found: Found, pairs: Pairs, chosen: 
     columns = before - before[xp.arange(len(before)) - pairs.places]
     probes = xp.full(size + 1, -1, np.int64)  # The last takes those not chosen.
     probes[xp.where(chosen, pairs.queries * pairs.width + columns, size)] = pairs.cells
-    found.rows_scanned[:] += allowed.scan(queries, probes[:size].reshape(len(queries), -1), found.keys, found.ids)
+    found.rows_scanned[:] += allowed.scan(
+        queries, probes[:size].reshape(len(queries), -1), found.keys, found.ids, sigmas
+    )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ivfkit._core.arrays import Doubles, Floats, Ints
+from ivfkit.backend.signs import NEARLY_SURE
 from ivfkit.backend.stopping import ALWAYS, Rule, Shape
 from ivfkit.search import panel as panels
 from ivfkit.search.limits import DEPTHS, MISSES, UNKNOWN, Limits, first_rows
@@ -94,7 +95,7 @@ def _trials(storage: Storage, truths: list[Truth], margin: Margin) -> list[Trial
                 first_rows(k, storage.count / storage.partition.nlist) + truth.left_out,
                 k + int(truth.left_out.max()),
             )
-            last, found = first_round(storage.all_rows, truth.routed, wanted_rows, most)
+            last, found = first_round(storage.all_rows, truth.routed, wanted_rows, most, NEARLY_SURE)
             trials.append(Trial(truth, k, last, truth.kth_key(found, k), margin, k))
     return trials
 
@@ -207,4 +208,4 @@ def fit_limits(storage: Storage, seed: int, given: Floats | None, given_suffice:
     rule = _cheapest_rule(allowed, spreads, own if given_suffice else every)
     general = _table(allowed, rule, every, insured=True)
     table = np.array([_table(allowed, rule, own, insured=False) if given_suffice else general, general])
-    return Limits(allowed.backend.asarray(spreads), rule.shape, table)
+    return Limits(allowed.backend.asarray(spreads), rule.shape, table, allowed.partition.codec.is_proven)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ivfkit._core.arrays import Doubles, Floats
+from ivfkit.backend.signs import PROVEN, split_misses
 from ivfkit.backend.stopping import Rule, Shape
 
 DEPTHS = (1, 3, 10, 30, 100)
@@ -30,6 +31,7 @@ class Limits:
     spreads: Floats  # On the device. As in `Rule`.
     shape: Shape
     table: Doubles  # For tuned queries and then for any, by depth and by misses.
+    is_screen_proven: bool
     _rules: dict[tuple[int, float, float, int], Rule | None] = field(default_factory=dict, init=False)
 
     def rule(self, k: int, recall: float, eligible_share: float, cell_rows: float) -> Rule | None:
@@ -47,8 +49,9 @@ class Limits:
         foreseen = eligible_share * min(DEPTHS[-1] / k, 1)
         table = self.table[int(foreseen < 1)]
         part = min(max(foreseen**_POWER, _LEAST_PART), _MOST_PART)
-        misses = min((1 - recall) * part, _MOST_UNFORESEEN_MISSES) if foreseen < 1 else 1 - recall
+        sigmas, misses = (PROVEN, 1 - recall) if self.is_screen_proven else split_misses(1 - recall)
+        misses = min(misses * part, _MOST_UNFORESEEN_MISSES) if foreseen < 1 else misses
         # The best k of a share of the rows lie about as far out as the best k / share of them all.
         depths = slice(bisect.bisect_right(DEPTHS, k) - 1, bisect.bisect_left(DEPTHS, k / eligible_share) + 1)
         limit = np.interp(math.log(misses), np.log(MISSES), table[depths].max(axis=0), UNKNOWN)
-        return Rule(self.spreads, rows, math.ceil(limit), self.shape) if math.isfinite(limit) else None
+        return Rule(self.spreads, rows, math.ceil(limit), self.shape, sigmas) if math.isfinite(limit) else None

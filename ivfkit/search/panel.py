@@ -8,6 +8,7 @@ import numpy as np
 from ivfkit._core.arrays import Floats, Ints, Longs, to_host
 from ivfkit._core.spans import batches
 from ivfkit.backend.base import Found
+from ivfkit.backend.signs import NEARLY_SURE
 from ivfkit.search.exact import PAIR_BYTES, search_exact
 from ivfkit.search.rounds import Routed, first_round, scan_cells
 from ivfkit.storage.base import Storage
@@ -109,10 +110,10 @@ def _best_rows(storage: Storage, routed: Routed, k: int) -> tuple[Floats, np.nda
     for part in batches(allowed.backend, len(routed.queries), PAIR_BYTES * allowed.partition.nlist + 40 * k):
         queries, cell_keys = some = routed.take(part)
         if (cell_keys < _HIDDEN).all():
-            found = search_exact(allowed, allowed.backend.asarray(queries), k)
+            found = search_exact(allowed, allowed.backend.asarray(queries), k, sigmas=NEARLY_SURE)
         else:
-            last, found = first_round(allowed, some, np.full(len(queries), k), k)
-            scan_cells(allowed, queries, (cell_keys > last[:, None]) & (cell_keys < _HIDDEN), found)
+            last, found = first_round(allowed, some, np.full(len(queries), k), k, NEARLY_SURE)
+            scan_cells(allowed, queries, (cell_keys > last[:, None]) & (cell_keys < _HIDDEN), found, NEARLY_SURE)
         pieces.append((to_host(found.keys), to_host(found.ids)))
     keys, ids = map(np.concatenate, zip(*pieces, strict=True))
     return keys, ids

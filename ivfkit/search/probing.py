@@ -8,6 +8,7 @@ from ivfkit._core.arrays import Array
 from ivfkit._core.spans import batches
 from ivfkit.backend.base import REFUSED, Found
 from ivfkit.backend.packing import no_results
+from ivfkit.backend.signs import sigmas_for_nprobe
 from ivfkit.backend.stopping import Rule
 from ivfkit.inputs.rows import Rows
 from ivfkit.search.rounds import search_in_rounds
@@ -36,6 +37,7 @@ def search_by_rule(allowed: RowSet, rows: Rows, part: slice, k: int, rule: Rule)
 def search_probes(allowed: RowSet, rows: Rows, part: slice, k: int, nprobe: int) -> Found:
     """The same for the first max(nprobe, p) cells, where p cells hold k rows."""
     backend, partition, found = allowed.backend, allowed.partition, None
+    sigmas = sigmas_for_nprobe(nprobe, partition.nlist)
     if nprobe < partition.nlist and allowed.table is not None:
         found, fewest = backend.search(partition.probing, allowed.table, rows.as_float32(backend, part), nprobe, k)
         if fewest >= k:
@@ -43,10 +45,10 @@ def search_probes(allowed: RowSet, rows: Rows, part: slice, k: int, nprobe: int)
     queries = partition.prepare(rows.read(backend, part))  # Names any query that was refused.
     if found is None:
         keys, ids = no_results(backend, len(queries), k)
-        found = Found(keys, ids, allowed.scan(queries, _first_cells(allowed, queries, nprobe), keys, ids))
+        found = Found(keys, ids, allowed.scan(queries, _first_cells(allowed, queries, nprobe), keys, ids, sigmas))
     found = Found(*map(backend.asarray, found))
     for short, probes in further_cells(allowed, queries, found.rows_scanned, k, nprobe):
-        scan_more(allowed, queries, found, short, probes)
+        scan_more(allowed, queries, found, short, probes, sigmas)
     return found
 
 
@@ -78,7 +80,7 @@ def further_cells(allowed: RowSet, queries: Array, scanned: Array, k: int, done:
         done = width
 
 
-def scan_more(allowed: RowSet, queries: Array, found: Found, which: Array, probes: Array) -> None:
+def scan_more(allowed: RowSet, queries: Array, found: Found, which: Array, probes: Array, sigmas: float) -> None:
     keys, ids = found.keys[which], found.ids[which]
-    found.rows_scanned[which] += allowed.scan(queries[which], probes, keys, ids)
+    found.rows_scanned[which] += allowed.scan(queries[which], probes, keys, ids, sigmas)
     found.keys[which], found.ids[which] = keys, ids

@@ -14,6 +14,7 @@ import numpy as np
 from ivfkit._core.arrays import Array, Floats, Ints, Longs
 from ivfkit._core.cached import cached
 from ivfkit.backend.base import Backend
+from ivfkit.backend.signs import PROVEN
 from ivfkit.backend.table import Table
 from ivfkit.storage.partition import Partition
 
@@ -45,8 +46,8 @@ class RowSet(ABC):
         return self.count**2 / float(self.eligible.dot(self.eligible))
 
     @abstractmethod
-    def scan(self, queries: Floats, probes: Longs | None, keys: Floats, ids: Longs) -> Longs:
-        """As `Backend.scan`, except that no probes means every eligible row, whatever its cell."""
+    def scan(self, queries: Floats, probes: Longs | None, keys: Floats, ids: Longs, sigmas: float = PROVEN) -> Longs:
+        """As `Backend.scan`, except that no probes means every eligible row, whatever its cell, and none missed."""
 
 
 class Fit(NamedTuple):

@@ -11,17 +11,18 @@ from ivfkit._core.arrays import Floats, Ints, Longs
 from ivfkit.backend.caching import cached_when_finished
 from ivfkit.backend.packing import Groups
 from ivfkit.backend.table import BLOCK_ROWS, Blocks, Table
-from ivfkit.storage.base import RowSet
 from ivfkit.storage.ledger import CELL, PLACE, REMOVED_AT, SLOT
-from ivfkit.storage.row_sets import AllRows
+from ivfkit.storage.row_sets import AllRows, LocalRows
 from ivfkit.storage.row_store import extended
 
 _OWN_CODES_BELOW = 0.25
 
 
-class FilteredRows(RowSet):
+class FilteredRows(LocalRows):
     """A broad filter masks the index's own codes. A narrow one gets codes of its own, so that
     a scan costs only the rows allowed."""
+
+    _is_worth_one_cell_from = 0
 
     def __init__(self, whole: AllRows, is_allowed: np.ndarray, eligible: np.ndarray) -> None:
         """`is_allowed` is by the ledger's numbers. Later values share it, and write only past the numbers in use."""
@@ -41,10 +42,7 @@ class FilteredRows(RowSet):
         if self._is_narrow:
             return self._own_codes
         spans = whole.spans._replace(eligible=self.backend.asarray(self.eligible.astype(np.int32)))
-        return Table(whole.key, whole.origins, spans, self._masked_blocks, whole.source, whole.version)
-
-    def scan(self, queries: Floats, probes: Longs | None, keys: Floats, ids: Longs) -> Longs:
-        return self.backend.scan(self._one_cell if probes is None else self.table, queries, probes, keys, ids)
+        return dataclasses.replace(whole, spans=spans, blocks=self._masked_blocks, is_masked=True)
 
     @property
     def _is_narrow(self) -> bool:
@@ -59,7 +57,8 @@ class FilteredRows(RowSet):
     def _own_codes(self) -> Table:
         entries = self._entries()
         slots = entries[np.argsort(entries[:, CELL], kind="stable"), SLOT]
-        return self._whole.coded_afresh(Groups(self.partition.centroids, slots, self.eligible))
+        groups = Groups(self.partition.centroids, slots, self.eligible, self.partition.frame)
+        return self._whole.coded_afresh(self.partition.codec, groups)
 
     @cached_when_finished
     def _one_cell(self) -> Table:

@@ -20,7 +20,6 @@ from ivfkit._core.cached import cached
 from ivfkit._core.progress import Progress
 from ivfkit._core.row_types import RowType
 from ivfkit._core.spans import spans
-from ivfkit.backend import codecs
 from ivfkit.backend.base import Backend
 from ivfkit.backend.table import BLOCK_ROWS, NEVER, CellSpans, Table
 from ivfkit.inputs.precision import check_rounding
@@ -74,11 +73,9 @@ class Filing(NamedTuple):
 
     @classmethod
     def empty(cls, partition: Partition, store: RowStore, generation: _Generation, slots: np.ndarray) -> Filing:
-        layout = CellLayout.empty(partition.backend, codecs.for_rows(partition.dim), partition.nlist, partition.dim)
+        layout = CellLayout.empty(partition.backend, partition.codec, partition.nlist, partition.dim)
         sizes, radii = np.zeros(partition.nlist, np.int32), np.zeros(partition.nlist, np.float32)
-        writing = Table(
-            partition.metric.key, partition.centroids, CellSpans(None, None, None, sizes), layout.blocks, store.source
-        )
+        writing = partition.table(CellSpans(None, None, None, sizes), layout.blocks, store.source)
         return cls(generation, Ledger.of_free_slots(slots), layout, sizes, None, radii, writing)
 
 
@@ -103,9 +100,7 @@ class LocalStorage:
         eligible = sizes if removed is None else sizes - removed
         upload = self.backend.asarray
         spans = CellSpans(upload(layout.starts), upload(sizes), upload(eligible), sizes)
-        table = Table(
-            self.partition.metric.key, self.partition.centroids, spans, layout.blocks, self.store.source, ledger.version
-        )
+        table = self.partition.table(spans, layout.blocks, self.store.source, ledger.version)
         self.backend.finish()
         return AllRows(
             self.partition, eligible, radii, table, StoredRows(self.store, ledger, layout.starts, generation)
@@ -246,7 +241,7 @@ class LocalStorage:
         if not fits:
             layout = layout.with_room(backend, store.dim, held, sizes)
         if writing.blocks is not layout.blocks or writing.source is not store.source:
-            writing = Table(writing.key, writing.origins, writing.spans, layout.blocks, store.source)
+            writing = self.partition.table(writing.spans, layout.blocks, store.source)
         # Rows are read in order of cell, so a step should span little memory and still fill whole blocks.
         for part in spans(ledger.used, max(_FEWEST_ROWS_A_STEP, 4 * BLOCK_ROWS * len(sizes)), before.used):
             entries = ledger.entries[part]

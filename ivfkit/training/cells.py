@@ -15,6 +15,7 @@ from ivfkit._core.arrays import Array, to_host
 from ivfkit._core.metrics import L2, Metric
 from ivfkit._core.progress import Progress
 from ivfkit.backend.base import Backend
+from ivfkit.backend.codecs import for_rows
 from ivfkit.backend.means import means
 from ivfkit.backend.packing import Centroids, Groups, no_results
 from ivfkit.backend.table import BLOCK_ROWS
@@ -52,19 +53,20 @@ class _Run(NamedTuple):
     bar: Progress
 
 
-def default_nlist(rows: int) -> int:
-    return max(1, min(round(math.sqrt(rows)), rows // FEWEST_ROWS_A_CENTROID))
+def default_nlist(rows: int, dim: int = 1, bits: int = 8) -> int:
+    factor = 1 if for_rows(dim, bits).is_proven else 3
+    return max(1, min(round(factor * math.sqrt(rows)), rows // FEWEST_ROWS_A_CENTROID))
 
 
-def choose_nlist(nlist: object, rows: int) -> int:
+def choose_nlist(nlist: object, rows: int, dim: int, bits: int) -> int:
     if rows == 0:
         raise ValueError("there are no rows to train on")
     if nlist is None:
-        return default_nlist(rows)
+        return default_nlist(rows, dim, bits)
     nlist = whole_number("nlist", nlist)
     if nlist > rows:
         raise ValueError(f"nlist {nlist} is more than the {rows} rows to train on")
-    if nlist > default_nlist(rows) and rows < FEWEST_ROWS_A_CENTROID * nlist:
+    if nlist > default_nlist(rows, dim, bits) and rows < FEWEST_ROWS_A_CENTROID * nlist:
         warnings.warn(
             f"nlist {nlist} leaves {rows / nlist:.3g} of the {rows} training rows for each centroid; at least "
             f"{FEWEST_ROWS_A_CENTROID} are advised, so lower nlist or give more rows",

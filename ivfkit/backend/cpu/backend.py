@@ -9,13 +9,15 @@ from ivfkit._core.arrays import Array, Namespace, to_host
 from ivfkit._core.metrics import COSINE, IP
 from ivfkit.backend.base import Assignment, ChunkedRows, Found, SeedPool, Shortcut
 from ivfkit.backend.codecs import FLOAT_CENTROIDS_UP_TO
-from ivfkit.backend.cpu import dense, job, reassign, scan, seeding, threads
+from ivfkit.backend.cpu import dense, job, reassign, routing, seeding, threads
 from ivfkit.backend.cpu import rows as row_passes
 from ivfkit.backend.cpu import sums as summing
 from ivfkit.backend.cpu.costs import dense_cost, most_queries, scan_cost
+from ivfkit.backend.cpu.routines import ROUTINES
 from ivfkit.backend.cpu.whole_search import WholeSearch
 from ivfkit.backend.means import means
 from ivfkit.backend.packing import Centroids, no_results
+from ivfkit.backend.signs import PROVEN
 from ivfkit.backend.stopping import Rule
 from ivfkit.backend.table import RowSource, Table
 from ivfkit.backend.tally import MOVED_AT, SUMS_AT, FixedPoint, Report
@@ -103,7 +105,7 @@ class CpuBackend:
 
         def task(part: slice) -> None:
             work = np.empty(row_passes.encode_bytes(dim), np.uint8)
-            row_passes.encode(table.descriptor_address, listed, part.start, squares[part], work)
+            ROUTINES[table.blocks.codec].encode(table.descriptor_address, listed, part.start, squares[part], work)
 
         threads.split(task, len(squares), 30 + dim)
         return squares
@@ -119,6 +121,17 @@ class CpuBackend:
         if centroids.key == COSINE:
             np.minimum(keys, 4, out=keys)
             keys[self.norms(queries) == 0] = 2
+        return keys
+
+    def routing_keys(self, centroids: Centroids, queries: np.ndarray) -> np.ndarray:
+        (cells, dim), table = centroids.values.shape, centroids.table
+        keys = np.empty((len(queries), cells), np.float32)
+
+        def task(part: slice) -> None:
+            work = np.empty(routing.all_bytes(dim, cells), np.uint8)
+            routing.route_all(table.descriptor_address, queries[part], keys[part], work)
+
+        threads.split(task, len(queries), scan_cost(table, 1, 1))
         return keys
 
     def nearest(self, centroids: Centroids, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -185,14 +198,25 @@ class CpuBackend:
     def choose_seeds(self, pool: SeedPool, draws: np.ndarray) -> np.ndarray:
         return seeding.choose_seeds(pool, draws, lambda numbers: self.distances(pool.rows, pool.rows.values[numbers]))
 
-    def scan(self, table: Table, queries: Array, probes: Array | None, keys: Array, ids: Array) -> np.ndarray:
+    def scan(
+        self, table: Table, queries: Array, probes: Array | None, keys: Array, ids: Array, sigmas: float = PROVEN
+    ) -> np.ndarray:
         (count, dim), k, cells = queries.shape, keys.shape[1], table.cells
-        probes = _or_empty(probes, _NO_PROBES)
+        probes, (scan, work_bytes) = _or_empty(probes, _NO_PROBES), ROUTINES[table.blocks.codec].scan
         width, scanned = probes.shape[1], np.empty(count, np.int64)
 
         def task(part: slice) -> None:
-            work = np.empty(scan.work_bytes(dim, cells, len(scanned[part]), k, width), np.uint8)
-            scan.scan(table.descriptor_address, queries[part], probes[part], keys[part], ids[part], scanned[part], work)
+            work = np.empty(work_bytes(dim, cells, len(scanned[part]), width, k), np.uint8)
+            scan(
+                table.descriptor_address,
+                sigmas,
+                queries[part],
+                probes[part],
+                keys[part],
+                ids[part],
+                scanned[part],
+                work,
+            )
 
         threads.split(task, count, scan_cost(table, width, k), most_queries(self, job.query_bytes(k) + 16 * width))
         return scanned

@@ -7,10 +7,11 @@ from numba import types
 
 from ivfkit._core.arrays import Floats, Ints, Longs
 from ivfkit._core.jit import entry, inner, reads, writes
+from ivfkit._core.metrics import IP
 from ivfkit.backend import stopping
 from ivfkit.backend.cpu.distance import norm
-from ivfkit.backend.cpu.records import RuleRecord, rule_at
-from ivfkit.backend.cpu.simd import address_of, floats, ints
+from ivfkit.backend.cpu.records import Job, RuleRecord, TableRecord, rule_at
+from ivfkit.backend.cpu.simd import I32, Code, Value, Vector, address_of, emitted, floats, ints, longs, lowest_bit
 from ivfkit.backend.stopping import ALWAYS, chance, standing, steps_behind
 
 _INFINITY = np.float32(np.inf)
@@ -102,6 +103,45 @@ def score_cells(rule: RuleRecord, cells: Cells, length: float, worst: float, las
 @inner
 def length_under(is_distance: bool, query: int, dim: int) -> float:
     return -1.0 if is_distance else np.float64(norm(query, dim))
+
+
+@emitted(types.int64, types.int64, types.int64)
+def _flags(code: Code, values: Value, count: Value) -> Value:
+    """A bit for each of up to 64 integers that is above zero. It reads all 64."""
+    kind = Vector(I32, 64)
+    return ((values.load(kind) > 0) & (code.lanes(kind) < count.convert("trunc", I32))).mask()
+
+
+@inner
+def _list_flagged(flags: int, cells: int, q: int, listed: int) -> int:
+    total = 0
+    for first in range(0, cells, 64):
+        mask = _flags(flags + 4 * first, cells - first)
+        while mask:
+            longs(listed)[total] = (first + lowest_bit(mask)) << 32 | q
+            mask, total = mask & (mask - 1), total + 1
+    return total
+
+
+@inner
+def list_first_round(rule: RuleRecord, cells: Cells, q: int, scores: int, listed: int) -> tuple[np.float32, int]:
+    """List query q's pairs, each cell << 32 | q. Returns the last cell's key, and how many there are."""
+    keys, eligible, last = floats(cells.keys), ints(cells.eligible), first_round_key(cells, rule.first_rows)
+    for cell in range(cells.number):
+        ints(scores)[cell] = (keys[cell] <= last) & (eligible[cell] > 0)
+    return last, _list_flagged(scores, cells.number, q, listed)
+
+
+@inner
+def list_second_round(
+    table: TableRecord, job: Job, rule: RuleRecord, cells: Cells, q: int, last: np.float32, scores: int, listed: int
+) -> int:
+    keys, eligible, limit = floats(cells.keys), ints(cells.eligible), rule.limit
+    length = length_under(table.key != IP, job.queries + 4 * q * table.dim, table.dim)
+    score_cells(rule, cells, length, np.float64(floats(job.keys)[(q + 1) * job.k - 1]), last, scores)
+    for cell in range(cells.number):
+        ints(scores)[cell] = (ints(scores)[cell] <= limit) & (keys[cell] > last) & (eligible[cell] > 0)
+    return _list_flagged(scores, cells.number, q, listed)
 
 
 _MATRIX, _ELIGIBLE = reads(types.float32, 2), reads(types.int32)

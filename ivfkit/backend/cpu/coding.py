@@ -12,19 +12,19 @@ from numba import types
 from ivfkit._core.jit import inner
 from ivfkit._core.metrics import IP
 from ivfkit.backend.codecs import BYTES, FLOATS
-from ivfkit.backend.cpu.dot import runnable_forms
+from ivfkit.backend.cpu.dot import Avx2, runnable_forms
 from ivfkit.backend.cpu.records import Job, TableRecord
 from ivfkit.backend.cpu.simd import F32, I8, I32, Code, Emitted, Load, Value, Vector, emitted, floats, ints
-from ivfkit.backend.table import BLOCK_ROWS, LONGEST_HALF_RUN, RUN_WORDS, SCALAR_WORDS
+from ivfkit.backend.table import BLOCK_ROWS, LONGEST_HALF_RUN, RUN_WORDS
 
 FORM = runnable_forms()[0]
 GAIN, ON_ERROR, ON_LENGTH, FLOOR, WIDTH, LOWEST, OWNER = range(7)
 STARTS_AT = 32
 WORD_BYTES = 4 * BLOCK_ROWS
-SCALE, ERROR, LENGTH = (WORD_BYTES * word for word in range(SCALAR_WORDS))  # Past `scalars_at`.
+SCALE, ERROR, LENGTH = (WORD_BYTES * word for word in range(BYTES.scalar_words))  # Past `scalars_at`.
 
 _WIDE = Vector(F32, 32)
-_ROUNDER = 1.5 * 2**23  # Adding it rounds to an integer, held in the sum's low bits.
+ROUNDER = 1.5 * 2**23  # Adding it rounds to an integer, held in the sum's low bits.
 _SMALLEST_SCALE = 2.0**-58  # Keeps what underflow hides from a run's length below one code.
 
 _address, _count, _float = types.int64, types.int64, types.float32
@@ -117,10 +117,10 @@ def _quantiser(limit: int, run_norm: float) -> Emitted:
             sums = code.variable(0, Vector(I32, 8))
             with code.loop(run, (run + run_bytes).min(dim * 4), 128) as offset:
                 part = (residual + offset).load(_WIDE)
-                rounded = part.fma(inverse, _ROUNDER)
-                missed = (rounded - _ROUNDER).fma(-scale, part)
+                rounded = part.fma(inverse, ROUNDER)
+                missed = (rounded - ROUNDER).fma(-scale, part)
                 errors.value = missed.fma(missed, errors.value)
-                codes = rounded.view(Vector(I32, 32)) - int(np.float32(_ROUNDER).view(np.int32))
+                codes = rounded.view(Vector(I32, 32)) - int(np.float32(ROUNDER).view(np.int32))
                 sums.value += codes.fold(Value.__add__, 8)
                 (words + offset / 4).store(codes.max(-128).min(127).convert("trunc", I8))
             (record + STARTS_AT + run / run_bytes * 4).store(FORM.start(sums.value.fold(Value.__add__, 4)))
@@ -130,6 +130,7 @@ def _quantiser(limit: int, run_norm: float) -> Emitted:
 
 
 _quantise_query, _quantise_row = _quantiser(FORM.query_limit, FORM.query_run_norm), _quantiser(127, LONGEST_HALF_RUN)
+_quantise_alike = _quantiser(Avx2.query_limit, Avx2.query_run_norm)  # The narrowest form's limits suit every form.
 
 
 @inner
@@ -145,9 +146,9 @@ def distance_at_most(table: TableRecord, left: int, right: int, residual: int) -
 
 @inner
 def code_row(
-    table: TableRecord, row: int, is_zero: bool, cell: int, position: int, residual: int, record: int
+    table: TableRecord, row: int, is_zero: bool, cell: int, is_new_cell: bool, position: int, work: int
 ) -> float:
-    """Write a row's codes, scalars and base at `position`; return its squared residual."""
+    residual, record = work, work + residual_bytes(table.dim)
     squared, largest, longest = _subtract_row(row, table.origins + 4 * cell * table.dim, table.dim, residual)
     scale, missed, words, bias = np.float32(1), np.float32(0), residual, 0
     if table.codec == BYTES.number:
@@ -163,6 +164,17 @@ def code_row(
     base = (squared + np.float32(is_zero)) * (np.float32(1) - table.margin)
     floats(table.bases)[position] = np.float32(0) if table.key == IP else base
     return squared
+
+
+@inner
+def code_alike(table: TableRecord, query: int, origin: int, residual: int, record: int) -> tuple[float, ...]:
+    """Write only a query's codes, as every CPU and GPU would.
+
+    Returns their scale, bounds on the length and on the error, and the squared length.
+    """
+    squared, largest, longest = _subtract_row(query, origin, table.dim, residual)
+    scale, missed = _quantise_alike(residual, table.dim, largest, longest, record, record + words_at(table.dim))
+    return scale, _at_least(table, squared), _at_least(table, missed), squared
 
 
 @inner

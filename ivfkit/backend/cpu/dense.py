@@ -15,7 +15,20 @@ from ivfkit._core.metrics import COSINE, IP
 from ivfkit.backend.cpu.coding import FORM
 from ivfkit.backend.cpu.distance import AT_ONCE, is_zero_direction, measure_rows
 from ivfkit.backend.cpu.records import TableRecord
-from ivfkit.backend.cpu.simd import F32, I32, Code, Emitted, Load, Value, Vector, address_of, emitted, floats, longs
+from ivfkit.backend.cpu.simd import (
+    F32,
+    I32,
+    Code,
+    Emitted,
+    Load,
+    Value,
+    Vector,
+    address_of,
+    emitted,
+    floats,
+    ints,
+    longs,
+)
 
 LANES = 16
 _KEYS, _EIGHT = Vector(F32, LANES), Vector(F32, 8)
@@ -200,7 +213,7 @@ def work_bytes(dim: int) -> int:
 
 @inner
 def _keys_by_tile(table: TableRecord, queries: int, count: int, keys: int, work: int) -> None:
-    dim, cells, lanes = np.int64(table.dim), np.int64(table.cells), (work + 63) & -64
+    dim, cells, lanes = np.int64(table.dim), np.int64(ints(table.sizes)[0]), (work + 63) & -64
     width, others = (dim + 7) & -8, lanes + 4 * (dim + 8) * LANES
     for q in range(count):
         source, target = floats(queries + 4 * q * dim), floats(others + 4 * q * width)
@@ -210,31 +223,39 @@ def _keys_by_tile(table: TableRecord, queries: int, count: int, keys: int, work:
             target[i] = source[i]
     for first in range(0, cells, LANES):
         used = min(LANES, cells - first)
-        _transpose(table.origins + 4 * first * dim, used, dim, lanes)
+        _transpose(longs(table.pages)[0] + 4 * first * dim, used, dim, lanes)
         given = (lanes, others, count, width, used, keys + 4 * first, 4 * cells)
         _products_of_any(*given) if table.key == IP else _squares_of_any(*given)
 
 
 @inner
 def _keys_by_rows(table: TableRecord, queries: int, count: int, keys: int, work: int) -> None:
-    found = work + 8 * AT_ONCE
-    for first in range(0, table.cells, AT_ONCE):
+    found, cells = work + 8 * AT_ONCE, np.int64(ints(table.sizes)[0])
+    for first in range(0, cells, AT_ONCE):
         for i in range(AT_ONCE):
-            longs(work)[i] = table.origins + 4 * min(first + i, table.cells - 1) * table.dim
+            longs(work)[i] = longs(table.pages)[0] + 4 * min(first + i, cells - 1) * table.dim
         for q in range(count):
             measure_rows(table.key, queries + 4 * q * table.dim, work, table.dim, found)
-            for i in range(min(AT_ONCE, table.cells - first)):
-                floats(keys)[q * table.cells + first + i] = floats(found)[i]
+            for i in range(min(AT_ONCE, cells - first)):
+                floats(keys)[q * cells + first + i] = floats(found)[i]
+
+
+@inner
+def cap_keys(table: TableRecord, query: int, keys: int, count: int) -> None:
+    """Turn a query's sums into keys."""
+    if table.key == COSINE:
+        row, is_zero = floats(keys), is_zero_direction(table, query)
+        for cell in range(count):
+            row[cell] = np.float32(2) if is_zero else min(row[cell], np.float32(4))
 
 
 @inner
 def centroid_keys(table: TableRecord, queries: int, count: int, keys: int, work: int) -> None:
-    """Every query's key against every origin of a table."""
+    """Every query's key against every row of a table of centroids."""
+    cells = np.int64(ints(table.sizes)[0])
     for first in range(0, count, _PADDED_QUERIES):
         some = min(_PADDED_QUERIES, count - first)
-        given = (table, queries + 4 * first * table.dim, some, keys + 4 * first * table.cells, work)
+        given = (table, queries + 4 * first * table.dim, some, keys + 4 * first * cells, work)
         _keys_by_rows(*given) if some < _WORTH_TRANSPOSING else _keys_by_tile(*given)
-    for q in range(count if table.key == COSINE else 0):
-        row, is_zero = floats(keys + 4 * q * table.cells), is_zero_direction(table, queries + 4 * q * table.dim)
-        for cell in range(table.cells):
-            row[cell] = np.float32(2) if is_zero else min(row[cell], np.float32(4))
+    for q in range(count):
+        cap_keys(table, queries + 4 * q * table.dim, keys + 4 * q * cells, cells)

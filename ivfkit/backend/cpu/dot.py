@@ -7,7 +7,9 @@ Each form multiplies one word of a query by the same word of several rows. Rows 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import llvmlite.binding as llvm
 from llvmlite import ir
@@ -15,6 +17,23 @@ from numba.core.registry import cpu_target
 
 from ivfkit.backend.cpu.simd import F32, I8, I16, I32, Code, Value, Vector
 from ivfkit.backend.table import LONGEST_HALF_RUN, RUN_WORDS
+
+
+def _in_pieces(length: int, choose: Callable[[Value, Value], Value], tables: Value, places: Value) -> Value:
+    count = tables.kind.count
+    if count == length:
+        return choose(tables, places)
+    halves = range(count // 2), range(count // 2, count)
+    low, high = (_in_pieces(length, choose, tables.pick(half), places.pick(half)) for half in halves)
+    return low.pick(range(count), high)
+
+
+def _chosen_bytes(table: Value, places: Value) -> Value:
+    """LLVM makes one instruction of this, where the CPU has one."""
+    builder, chosen = table.code.builder, ir.Constant(table.kind, ir.Undefined)
+    for lane in range(table.kind.count):
+        chosen = builder.insert_element(chosen, builder.extract_element(table.raw, (places[lane] & 15).raw), I32(lane))
+    return Value(table.code, chosen)
 
 
 @dataclass(frozen=True)
@@ -43,6 +62,10 @@ class Portable:
     def to_float(self, total: Value) -> Value:
         return total.convert("sitofp", F32)
 
+    def look_up(self, tables: Value, places: Value) -> Value:
+        """Of 64 bytes, each sixteen `places` choose from the sixteen `tables` beside them."""
+        return _in_pieces(16, _chosen_bytes, tables, places)
+
 
 @dataclass(frozen=True)
 class Vnni(Portable):
@@ -50,6 +73,9 @@ class Vnni(Portable):
 
     def step(self, total: Value, rows: Value, query: Value) -> Value:
         return total.code.call("llvm.x86.avx512.vpdpbusd.512", total.kind, total, rows, query)
+
+    def look_up(self, tables: Value, places: Value) -> Value:
+        return tables.code.call("llvm.x86.avx512.pshuf.b.512", tables.kind, tables, places)
 
 
 @dataclass(frozen=True)
@@ -76,6 +102,9 @@ class Avx2(Portable):
     def widen(self, total: Value) -> Value:
         narrow = Vector(I16, 16)
         return total.code.call("llvm.x86.avx2.pmadd.wd", total.kind, total.view(narrow), total.code.value(1, narrow))
+
+    def look_up(self, tables: Value, places: Value) -> Value:
+        return _in_pieces(32, partial(tables.code.call, "llvm.x86.avx2.pshuf.b", Vector(I8, 32)), tables, places)
 
 
 def _on_neon(instruction: str, total: Value, rows: Value, query: Value) -> Value:

@@ -24,6 +24,7 @@ class TableRecord(Protocol):
     pages: int
     norms: int
     ids: int
+    frame: int
     cells: int
     dim: int
     words: int
@@ -32,6 +33,7 @@ class TableRecord(Protocol):
     block_bytes: int
     row_type: int
     version: int
+    is_masked: int
     margin: float
     length_floor: float
 
@@ -46,6 +48,7 @@ class RuleRecord(Protocol):
     lean: float
     wariness: float
     core: float
+    sigmas: float
 
 
 class Job(Protocol):
@@ -72,5 +75,20 @@ class Job(Protocol):
     rest: int  # The caller's own scratch.
 
 
+class Sheet(Protocol):
+    """The scratch memory in which a query scans signs."""
+
+    sigmas: float  # In units of the key's dot product.
+    tables: int  # The query, coded for all cells,
+    cell_tables: int  # and for one.
+    listed: int  # Blocks,
+    floors: int  # and their rows' floors.
+    places: int  # Candidates,
+    spare: int  # and their floors.
+    raised: int  # Measured rows that stand at a floor above their key,
+    raised_count: int  # and how many.
+
+
+SHEET = np.dtype([(name, np.float64 if kind is float else np.int64) for name, kind in Sheet.__annotations__.items()])
 JOB = np.dtype([(name, np.int64) for name in Job.__annotations__])
-table_at, job_at, rule_at = (record_at(from_dtype(record)) for record in (DESCRIPTOR, JOB, RULE))
+table_at, job_at, rule_at, sheet_at = (record_at(from_dtype(record)) for record in (DESCRIPTOR, JOB, RULE, SHEET))

@@ -1,5 +1,7 @@
 """Primitives that pass over rows once: checking, measuring, copying and coding them."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numba import types
 
@@ -7,7 +9,7 @@ from ivfkit._core.arrays import Array, Floats, Ints, Longs
 from ivfkit._core.jit import entry, reads, writes
 from ivfkit.backend.cpu.coding import code_row, coded_bytes, residual_bytes
 from ivfkit.backend.cpu.distance import divide_by_norm, norm
-from ivfkit.backend.cpu.records import table_at
+from ivfkit.backend.cpu.records import TableRecord, table_at
 from ivfkit.backend.cpu.simd import (
     F32,
     I32,
@@ -106,31 +108,41 @@ def copy_rows(pages: Longs, row_type: int, slots: Ints, rows: Floats, into_store
 
 
 def encode_bytes(dim: int) -> int:
-    return coded_bytes(dim) + 2 * residual_bytes(dim)
+    return 64 + coded_bytes(dim) + 3 * residual_bytes(dim)
 
 
-@entry(types.int64, reads(types.int32, 2), types.int64, writes(types.float32), writes(types.uint8))
-def encode(descriptor: int, listed: Ints, first: int, squares: Floats, work: Array) -> None:
-    """As many of the `listed` rows as there are `squares`, from `first` on. `work` holds `encode_bytes`."""
-    table, record, end = table_at(descriptor), address_of(work), first + len(squares)
-    slots, cells, positions = listed[0, first:end], listed[1, first:end], listed[2, first:end]
-    dim = int(table.dim)
-    residual, unit = record + coded_bytes(dim), record + coded_bytes(dim) + residual_bytes(dim)
-    for r in range(len(slots)):
-        ahead = row_address(table, np.int64(slots[min(r + _ROWS_AHEAD, len(slots) - 1)]))
-        prefetch_bytes(ahead, min(row_bytes(np.int64(table.row_type), dim), 1024))
-        next_block = positions[min(r + 1, len(slots) - 1)] // BLOCK_ROWS
-        if next_block != positions[r] // BLOCK_ROWS:  # A row's codes touch every line of its block.
-            prefetch_bytes(table.codes + next_block * table.block_bytes, min(table.block_bytes, 4096))
-        row, is_zero = row_address(table, np.int64(slots[r])), False
-        if table.row_type != FLOAT32:
-            widen(np.int64(table.row_type), row, dim, unit)
-            row = unit
-        if table.norms:
-            length = floats(table.norms)[slots[r]]
-            divide_by_norm(row, dim, length, unit)
-            row, is_zero = unit, length == 0
-        squares[r] = code_row(table, row, is_zero, np.int64(cells[r]), np.int64(positions[r]), residual, record)
-        ints(table.slots)[positions[r]] = slots[r]
-        if table.removed_at:  # A failed change may have left a mark here.
-            ints(table.removed_at)[positions[r]] = NEVER
+def encoder(name: str, code: Callable[[TableRecord, int, bool, int, bool, int, int], float]) -> Callable[..., None]:
+    """`code` writes a row's codes, scalars and base at a position, and returns its squared residual."""
+
+    def encode(descriptor: int, listed: Ints, first: int, squares: Floats, work: Array) -> None:
+        """As many of the `listed` rows as there are `squares`, from `first` on. `work` holds `encode_bytes`."""
+        table, unit, end = table_at(descriptor), (address_of(work) + 63) & -64, first + len(squares)
+        slots, cells, positions = listed[0, first:end], listed[1, first:end], listed[2, first:end]
+        dim = int(table.dim)
+        for r in range(len(slots)):
+            ahead = row_address(table, np.int64(slots[min(r + _ROWS_AHEAD, len(slots) - 1)]))
+            prefetch_bytes(ahead, min(row_bytes(np.int64(table.row_type), dim), 1024))
+            next_block = positions[min(r + 1, len(slots) - 1)] // BLOCK_ROWS
+            if next_block != positions[r] // BLOCK_ROWS:  # A row's codes touch every line of its block.
+                prefetch_bytes(table.codes + next_block * table.block_bytes, min(table.block_bytes, 4096))
+            row, is_zero = row_address(table, np.int64(slots[r])), False
+            if table.row_type != FLOAT32:
+                widen(np.int64(table.row_type), row, dim, unit)
+                row = unit
+            if table.norms:
+                length = floats(table.norms)[slots[r]]
+                divide_by_norm(row, dim, length, unit)
+                row, is_zero = unit, length == 0
+            cell, is_new_cell = np.int64(cells[r]), r == 0 or cells[r] != cells[r - 1]
+            squares[r] = code(
+                table, row, is_zero, cell, is_new_cell, np.int64(positions[r]), unit + residual_bytes(dim)
+            )
+            ints(table.slots)[positions[r]] = slots[r]
+            if table.removed_at:  # A failed change may have left a mark here.
+                ints(table.removed_at)[positions[r]] = NEVER
+
+    encode.__name__ = encode.__qualname__ = name
+    return entry(types.int64, reads(types.int32, 2), types.int64, writes(types.float32), writes(types.uint8))(encode)
+
+
+encode = encoder("encode", code_row)

@@ -22,7 +22,7 @@ _PAIRS_A_CELL_WORTH_TWO_PHASES = 6
 
 
 @lru_cache(64)
-def work_bytes(dim: int, cells: int, count: int, k: int, width: int) -> int:
+def work_bytes(dim: int, cells: int, count: int, width: int, k: int) -> int:
     """Scratch for `scan_queries`."""
     held = count if width else min(count, GROUP)
     return job_bytes(dim, k, min(count, GROUP), held) + 8 * (cells + 1) + 16 * held * max(width, 1)
@@ -142,11 +142,18 @@ def scan_queries(
 
 
 @entry(
-    types.int64, reads(types.float32, 2), reads(types.int64, 2),
+    types.int64, types.float64, reads(types.float32, 2), reads(types.int64, 2),
     writes(types.float32, 2), writes(types.int64, 2), writes(types.int64), writes(types.uint8),
 )  # fmt: skip
 def scan(
-    descriptor: int, queries: Floats, probes: Longs, keys: Floats, ids: Longs, scanned: Longs, work: Array
+    descriptor: int,
+    sigmas: float,
+    queries: Floats,
+    probes: Longs,
+    keys: Floats,
+    ids: Longs,
+    scanned: Longs,
+    work: Array,
 ) -> None:
     scan_queries(
         table_at(descriptor), address_of(queries), len(queries), address_of(probes), probes.shape[1],

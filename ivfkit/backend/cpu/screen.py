@@ -5,7 +5,7 @@ from llvmlite import ir
 from numba import types
 
 from ivfkit._core.jit import inner
-from ivfkit.backend.codecs import FLOATS
+from ivfkit.backend.codecs import BYTES, FLOATS
 from ivfkit.backend.cpu.coding import (
     ERROR,
     FORM,
@@ -33,7 +33,7 @@ from ivfkit.backend.cpu.simd import (
     Vector,
     emitted,
 )
-from ivfkit.backend.table import BLOCK_ROWS, SCALAR_WORDS
+from ivfkit.backend.table import BLOCK_ROWS
 
 SPAN_ROWS = 4096  # The most rows whose bounds are held at once.
 TILE_QUERIES = 4
@@ -74,7 +74,7 @@ def _tile(form: Portable, queries: int) -> Emitted:
         code: Code, codes: Value, bases: Value, rows: Value, words: Value, listed: Value, first_word: Value,
         lower: Value, ahead: Value, ahead_bytes: Value,
     ) -> None:  # fmt: skip
-        block_bytes, last = (words + SCALAR_WORDS) * WORD_BYTES, (rows - 1) & -step
+        block_bytes, last = (words + BYTES.scalar_words) * WORD_BYTES, (rows - 1) & -step
         stream_rows = (last / streams + step) & -step
         records = [(listed + 8 * query).load(I64) for query in range(queries)]
         query_words = [(record + first_word).opaque() for record in records]

@@ -26,7 +26,7 @@ def own_bytes(dim: int, nprobe: int) -> int:
 
 @lru_cache(64)
 def work_bytes(dim: int, cells: int, count: int, nprobe: int, k: int) -> int:
-    choosing, scanning = scan.work_bytes(dim, 1, count, nprobe, 0), scan.work_bytes(dim, cells, count, k, nprobe)
+    choosing, scanning = scan.work_bytes(dim, 1, count, 0, nprobe), scan.work_bytes(dim, cells, count, nprobe, k)
     return count * own_bytes(dim, nprobe) + max(choosing, scanning)
 
 
@@ -56,22 +56,39 @@ def fewest(scanned: Longs) -> int:
     return least
 
 
-@entry(
-    types.int64, types.int64, types.int64, reads(types.float32, 2),
-    writes(types.float32, 2), writes(types.int64, 2), writes(types.int64), writes(types.uint8),
-)  # fmt: skip
+@inner
+def nearest_cells(centroids: TableRecord, nprobe: int, queries: Floats, scanned: Longs, work: Array) -> tuple[int, ...]:
+    """The addresses of the `prepared` queries, their probes, the probes' keys, and the rest of `work`."""
+    (count, dim), probes, none = queries.shape, address_of(work), np.int64(0)
+    keys, rest = probes + 8 * count * nprobe, probes + count * own_bytes(dim, nprobe)
+    rows = prepared(centroids, address_of(queries), count, keys + 4 * count * nprobe)
+    if rows:
+        clear(keys, probes, count * nprobe)
+        scan_queries(centroids, rows, count, none, none, keys, probes, nprobe, address_of(scanned), rest)
+    return rows, probes, keys, rest
+
+
+_ARRAYS = (
+    reads(types.float32, 2),
+    writes(types.float32, 2),
+    writes(types.int64, 2),
+    writes(types.int64),
+    writes(types.uint8),
+)
+NEAREST_ARGUMENTS = (types.int64, types.int64, types.int64, types.float64, *_ARRAYS)
+RULE_ARGUMENTS = (types.int64, types.int64, types.int64, *_ARRAYS)
+
+
+@entry(*NEAREST_ARGUMENTS)
 def search(
-    centroids: int, cells: int, nprobe: int, queries: Floats, keys: Floats, ids: Longs, scanned: Longs, work: Array
-) -> int:
+    centroids: int, cells: int, nprobe: int, sigmas: float, queries: Floats,
+    keys: Floats, ids: Longs, scanned: Longs, work: Array,
+) -> int:  # fmt: skip
     """`Backend.search`, given the addresses of the two tables. Returns the fewest rows scanned."""
-    table, (count, dim), k, probes = table_at(cells), queries.shape, keys.shape[1], address_of(work)
-    probe_keys, rest = probes + 8 * count * nprobe, probes + count * own_bytes(dim, nprobe)
-    rows = prepared(table, address_of(queries), count, probe_keys + 4 * count * nprobe)
+    rows, probes, _, rest = nearest_cells(table_at(centroids), nprobe, queries, scanned, work)
     if not rows:
         return REFUSED
-    clear(probe_keys, probes, count * nprobe)
-    clear(address_of(keys), address_of(ids), count * k)
-    seen, none = address_of(scanned), np.int64(0)
-    scan_queries(table_at(centroids), rows, count, none, none, probe_keys, probes, nprobe, seen, rest)
-    scan_queries(table, rows, count, probes, nprobe, address_of(keys), address_of(ids), k, seen, rest)
+    best, found, k = address_of(keys), address_of(ids), keys.shape[1]
+    clear(best, found, keys.size)
+    scan_queries(table_at(cells), rows, len(queries), probes, nprobe, best, found, k, address_of(scanned), rest)
     return fewest(scanned)

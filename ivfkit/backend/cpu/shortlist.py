@@ -6,28 +6,15 @@ A shortlist is its length, and three arrays of `capacity` words: lower bounds, p
 import numpy as np
 
 from ivfkit._core.jit import inner
-from ivfkit.backend.cpu.distance import AT_ONCE, is_zero_direction, measure_eight, precedes
-from ivfkit.backend.cpu.ranking import NO_THRESHOLD, kth_or_above, merge, merge_bytes, pad
+from ivfkit.backend.cpu import verifying
+from ivfkit.backend.cpu.distance import AT_ONCE
+from ivfkit.backend.cpu.ranking import NO_THRESHOLD, kth_or_above, pad
 from ivfkit.backend.cpu.records import Job, TableRecord
 from ivfkit.backend.cpu.screen import MASK_ROWS, SPAN_ROWS, at_most, least_upper_bounds, passing, upper_of
-from ivfkit.backend.cpu.simd import (
-    floats,
-    ints,
-    longs,
-    lowest_bit,
-    prefetch,
-    prefetch_bytes,
-)
-from ivfkit.backend.cpu.stored import (
-    is_removed,
-    row_address,
-    row_bytes,
-    widen_listed,
-)
+from ivfkit.backend.cpu.simd import floats, ints, longs, lowest_bit, prefetch, prefetch_bytes
+from ivfkit.backend.cpu.stored import is_removed
+from ivfkit.backend.cpu.verifying import PREFETCHED_ROWS, keep_best, measure_positions, prefetch_row
 from ivfkit.backend.table import BLOCK_ROWS
-
-_PREFETCHED_ROWS = 24
-_PREFETCHED_BYTES = 256  # Of a row. The hardware follows on from there.
 
 
 @inner
@@ -42,48 +29,7 @@ def list_bytes(capacity: int) -> int:
 
 @inner
 def work_bytes(capacity: int) -> int:
-    return max(4 * (SPAN_ROWS + BLOCK_ROWS), 20 * (capacity + 16) + merge_bytes(capacity))
-
-
-@inner
-def _prefetch_row(table: TableRecord, slot: int) -> None:
-    prefetch(table.ids + 8 * slot)
-    prefetch_bytes(
-        row_address(table, slot), min(row_bytes(np.int64(table.row_type), np.int64(table.dim)), _PREFETCHED_BYTES)
-    )
-
-
-@inner
-def _verify(table: TableRecord, job: Job, q: int, positions: int, count: int) -> None:
-    """Merge the true keys of some positions into query q's best."""
-    room = count + 16
-    addresses, found_ids, found_keys = job.work, job.work + 8 * room, job.work + 16 * room
-    keys, ids = floats(found_keys), longs(found_ids)
-    for i in range(count):
-        ids[i] = ints(table.slots)[ints(positions)[i]]
-    for i in range(count):
-        longs(addresses)[i] = row_address(table, ids[i])
-        if table.norms:
-            keys[i] = floats(table.norms)[ids[i]]
-    for i in range(AT_ONCE):
-        longs(addresses)[count + i], keys[count + i] = job.queries, 1  # Any float32 row will do.
-
-    query, fetched = job.queries + 4 * q * table.dim, 0
-    for i in range(0, count, AT_ONCE):
-        while table.cells > 1 and fetched < min(i + _PREFETCHED_ROWS, count):
-            _prefetch_row(table, ids[fetched])
-            fetched += 1
-        widen_listed(table, addresses + 8 * i, min(AT_ONCE, count - i), job.widened)
-        measure_eight(table, query, addresses + 8 * i, found_keys + 4 * i)
-
-    best_keys, best_ids = job.keys + 4 * q * job.k, job.ids + 8 * q * job.k
-    worst_key, worst_id = floats(best_keys)[job.k - 1], longs(best_ids)[job.k - 1]
-    kept, is_zero = 0, is_zero_direction(table, query)
-    for i in range(count):
-        key, row_id = np.float32(2) if is_zero else keys[i], longs(table.ids)[ids[i]]
-        keys[kept], ids[kept] = key, row_id
-        kept += precedes(key, row_id, worst_key, worst_id)
-    merge(found_keys, found_ids, kept, best_keys, best_ids, job.k, job.work + 20 * room)
+    return max(4 * (SPAN_ROWS + BLOCK_ROWS), verifying.work_bytes(capacity))
 
 
 @inner
@@ -112,7 +58,8 @@ def _narrow(job: Job, q: int) -> None:
 def _settle(table: TableRecord, job: Job, q: int) -> None:
     """Verify all of a shortlist, which leaves it empty."""
     length, _, positions, _ = list_of(job, q)
-    _verify(table, job, q, positions, length[0])
+    measure_positions(table, job, q, positions, length[0])
+    keep_best(job, q, length[0])
     floats(job.thresholds)[q], length[0] = min(floats(job.thresholds)[q], floats(job.keys)[(q + 1) * job.k - 1]), 0
 
 
@@ -127,13 +74,13 @@ def settle(table: TableRecord, job: Job, count: int) -> None:
             prefetch_bytes(job.lists + (q + 3) * list_bytes(job.capacity), min(list_bytes(job.capacity), 1024))
             _narrow(job, q + 2)
             length, _, positions, _ = list_of(job, q + 2)
-            for i in range(min(length[0], _PREFETCHED_ROWS) if table.cells > 1 else 0):
+            for i in range(min(length[0], PREFETCHED_ROWS) if table.cells > 1 else 0):
                 prefetch(table.slots + 4 * ints(positions)[i])
         if 0 <= q + 1 < count and table.cells > 1:
             prefetch_bytes(job.queries + 4 * (q + 1) * table.dim, min(4 * table.dim, 1024))
             length, _, positions, _ = list_of(job, q + 1)
-            for i in range(min(length[0], _PREFETCHED_ROWS)):
-                _prefetch_row(table, np.int64(ints(table.slots)[ints(positions)[i]]))
+            for i in range(min(length[0], PREFETCHED_ROWS)):
+                prefetch_row(table, np.int64(ints(table.slots)[ints(positions)[i]]))
         if q >= 0:
             _settle(table, job, q)
 

@@ -74,6 +74,9 @@ class Value:
     def __lshift__(self, other: Operand) -> Value:
         return self._apply(other, "shl")
 
+    def __rshift__(self, other: Operand) -> Value:
+        return self._apply(other, "lshr")
+
     def __lt__(self, other: Operand) -> Value:
         return self._compare("<", other)
 

@@ -1,15 +1,15 @@
 """`Backend.search` on the CPU: worked out once for a table, an effort and a k, and then run for any queries."""
 
-from types import ModuleType
-
 import numpy as np
 
 from ivfkit._core.arrays import Floats, Longs
 from ivfkit._core.spans import HasScratch
 from ivfkit.backend.base import Found
-from ivfkit.backend.cpu import rounds, search, threads
+from ivfkit.backend.cpu import threads
 from ivfkit.backend.cpu.costs import most_queries, scan_cost
+from ivfkit.backend.cpu.routines import ROUTINES
 from ivfkit.backend.packing import Centroids
+from ivfkit.backend.signs import sigmas_for_nprobe
 from ivfkit.backend.stopping import Rule
 from ivfkit.backend.table import Table
 
@@ -21,17 +21,17 @@ _MOST_SHORT_QUERIES = 64
 class WholeSearch:
     def __init__(self, centroids: Centroids, table: Table, effort: int | Rule, k: int) -> None:
         self._held, self._table, self._k = (centroids, effort), table, k  # Compiled code has only their addresses.
-        self._module: ModuleType = rounds if isinstance(effort, Rule) else search
-        self._width = 0 if isinstance(effort, Rule) else effort
-        self._given = (
-            (table.descriptor_address, effort.record_address)
-            if isinstance(effort, Rule)
-            else (centroids.table.descriptor_address, table.descriptor_address, effort)
-        )
+        routines, tables = ROUTINES[table.blocks.codec], (centroids.table.descriptor_address, table.descriptor_address)
+        self._given: tuple[float, ...]
+        if isinstance(effort, Rule):
+            self._routine, self._width, self._given = routines.search_by_rule, 0, (*tables, effort.record_address)
+        else:
+            self._routine, self._width = routines.search_nearest, effort
+            self._given = (*tables, effort, sigmas_for_nprobe(effort, table.cells))
         self._shape, self._short_bytes = (table.dim, table.cells), dict[int, int]()
 
     def _work_bytes(self, count: int) -> int:
-        return int(self._module.work_bytes(*self._shape, count, self._width, self._k))
+        return self._routine.work_bytes(*self._shape, count, self._width, self._k)
 
     def _query_cost(self) -> float:
         dim, cells = self._shape
@@ -43,7 +43,7 @@ class WholeSearch:
 
         def task(part: slice) -> None:
             work = np.empty(self._work_bytes(len(scanned[part])), _BYTE)
-            fewest.append(self._module.search(*self._given, queries[part], keys[part], ids[part], scanned[part], work))
+            fewest.append(self._routine.call(*self._given, queries[part], keys[part], ids[part], scanned[part], work))
 
         if count == 1:
             task(slice(1))
@@ -68,7 +68,7 @@ class WholeSearch:
             return None
         shape, empty = (count, self._k), np.empty
         found = empty(shape, _FLOAT), empty(shape, _LONG), empty(count, _LONG)
-        return found if self._module.search(*self._given, queries, *found, empty(size, _BYTE)) >= self._k else None
+        return found if self._routine.call(*self._given, queries, *found, empty(size, _BYTE)) >= self._k else None
 
     def _bytes_if_short(self, count: int) -> int:
         if not 0 < count <= _MOST_SHORT_QUERIES or (

@@ -14,7 +14,7 @@ from ivfkit.backend.cuda.launch import WARP, Kernels, blocks_of
 from ivfkit.backend.cuda.pairs import Pairs, Shape
 from ivfkit.backend.cuda.source import constant
 from ivfkit.backend.packing import Centroids, middle_row
-from ivfkit.backend.table import BLOCK_ROWS, SCALAR_WORDS, SPARE_BLOCKS, Blocks, CellSpans, Table, blocks_for
+from ivfkit.backend.table import BLOCK_ROWS, SPARE_BLOCKS, Blocks, CellSpans, Table, blocks_for
 from ivfkit.backend.tally import NO_SUMS, FixedPoint
 
 _MOST_ORIGINS, _FEWEST_SERVED = 128, 8  # The second is in centroids for each origin.
@@ -78,7 +78,7 @@ class Assigner:
         cells = len(origins.points)
         self._shape = Shape(tile, dim, blocks_for(count), cells=0 if origins.layout is None else cells)
         blocks = cells * self._shape.stride
-        codes = xp.empty((blocks + SPARE_BLOCKS, tile.codec.words(dim) + SCALAR_WORDS, BLOCK_ROWS), np.int32)
+        codes = xp.empty((blocks + SPARE_BLOCKS, tile.codec.block_words(dim), BLOCK_ROWS), np.int32)
         bases = xp.empty(blocks * BLOCK_ROWS, np.float32)
         starts, sizes = (None, None) if origins.layout is None else origins.layout
         cell_spans = CellSpans(starts, sizes, sizes, np.full(cells, count))

@@ -13,15 +13,17 @@ import numpy as np
 from ivfkit._core.arrays import Array, like, to_host
 from ivfkit._core.gpus import UsingGpu, finish_queued_work, on_current_gpu
 from ivfkit._core.metrics import COSINE
+from ivfkit._core.spans import batches
 from ivfkit.backend import codecs
 from ivfkit.backend.base import Assignment, ChunkedRows, Found, SeedPool
 from ivfkit.backend.cuda import scan, search, seeding, self_test
 from ivfkit.backend.cuda.assign import Assigner, Origins, PerRow, choose_origins
 from ivfkit.backend.cuda.launch import WARP, Kernels, blocks_of
-from ivfkit.backend.cuda.scan import Queries
+from ivfkit.backend.cuda.scan import CentroidKeys, Queries
 from ivfkit.backend.cuda.source import Variant, constant, variants_for
 from ivfkit.backend.errors import DeviceError, blaming_the_device
 from ivfkit.backend.packing import Centroids
+from ivfkit.backend.signs import PROVEN, sigmas_for_nprobe
 from ivfkit.backend.stopping import Rule
 from ivfkit.backend.table import RowSource, Table
 from ivfkit.backend.tally import FixedPoint
@@ -48,8 +50,8 @@ class CudaBackend:
             self.scratch_bytes = min(512 << 20, cupy.cuda.runtime.memGetInfo()[1] // 32)
             self_test.check_common(self)
 
-    def prepare(self, dim: int, key: int) -> None:
-        for variant in variants_for(dim, key):
+    def prepare(self, dim: int, key: int, bits: int) -> None:
+        for variant in variants_for(dim, key, bits):
             if variant not in self._variants:
                 with self.activate():
                     self.kernels(variant)
@@ -136,14 +138,30 @@ class CudaBackend:
     def encode(self, table: Table, listed: Array) -> Array:
         count = listed.shape[1]
         squares = self.xp.empty(count, np.float32)
-        self._for_table(table).launch("encode_rows", blocks_of(count, WARP), table, *listed[:3], count, squares)
+        kernels, codec = self._for_table(table), table.blocks.codec
+        if codec != codecs.SIGNS:
+            kernels.launch("encode_rows", blocks_of(count, WARP), table, *listed[:3], count, squares)
+            return squares
+        floats = 2 * codec.words(table.dim) * codec.components_a_word
+        for part in batches(self, count, 4 * floats):
+            some = part.stop - part.start
+            given = (
+                *(field[part] for field in listed[:3]),
+                some,
+                squares[part],
+                self.xp.empty(some * floats, np.float32),
+            )
+            kernels.launch("encode_signs", blocks_of(some, constant("TEAM")), table, *given)
         return squares
 
     def distances(self, centroids: Centroids, queries: Array) -> Array:
-        values = centroids.values
-        keys = self.xp.empty((len(queries), len(values)), np.float32)
-        given = (queries, len(queries), values, *values.shape, keys, None, None, 0)
-        self._for_centroids(centroids).launch("all_keys", scan.all_keys_blocks(*keys.shape), *given)
+        keys = self.xp.empty((len(queries), len(centroids.values)), np.float32)
+        scan.measure_centroids(self._for_centroids(centroids), centroids, queries, CentroidKeys(keys))
+        return keys
+
+    def routing_keys(self, centroids: Centroids, queries: Array) -> Array:
+        keys = self.xp.empty((len(queries), len(centroids.values)), np.float32)
+        scan.route(self._for_centroids(centroids), centroids, queries, CentroidKeys(keys))
         return keys
 
     def nearest(self, centroids: Centroids, rows: Array) -> tuple[Array, Array]:
@@ -183,9 +201,11 @@ class CudaBackend:
     def choose_seeds(self, pool: SeedPool, draws: np.ndarray) -> np.ndarray:
         return seeding.choose_seeds(self._for_centroids(pool.rows), pool, draws)
 
-    def scan(self, table: Table, queries: Array, probes: Array | None, keys: Array, ids: Array) -> Array:
+    def scan(
+        self, table: Table, queries: Array, probes: Array | None, keys: Array, ids: Array, sigmas: float = PROVEN
+    ) -> Array:
         found = Found(keys, ids, self.xp.empty(len(queries), np.int64))
-        scan.scan(self._for_table(table), table, Queries(queries), probes, found)
+        scan.scan(self._for_table(table), table, Queries(queries), probes, found, sigmas)
         return found.rows_scanned
 
     def search(
@@ -194,32 +214,35 @@ class CudaBackend:
         kernels = self._for_table(table)
         if isinstance(effort, Rule):
             return self._search_by_rule(
-                table, queries, effort, k, scan.affordable_width(kernels, table, len(queries), k)
+                centroids, table, queries, effort, k, scan.affordable_width(kernels, table, len(queries), k)
             )
 
         def queue(given: Array, found: Found) -> None:
             if search.is_worth_screening_cells(len(given), table.cells, table.dim, effort):
                 prepared = self.unit_rows(given) if table.key == COSINE else given
-                scan.scan(kernels, table, Queries(prepared, given), centroids.first(prepared, effort), found)
+                probes, sigmas = centroids.first(prepared, effort), sigmas_for_nprobe(effort, table.cells)
+                scan.scan(kernels, table, Queries(prepared, given), probes, found, sigmas)
             else:
-                scan.search_nearest(kernels, table, given, effort, found)
+                scan.search_nearest(kernels, centroids, table, given, effort, found)
 
         return search.search(self.xp, self._upload_stream, queries, k, queue)
 
     def shortcut(self, centroids: Centroids, table: Table, effort: int | Rule, k: int) -> None:
         return None
 
-    def _search_by_rule(self, table: Table, queries: Array, rule: Rule, k: int, width: int) -> tuple[Found, int]:
+    def _search_by_rule(
+        self, centroids: Centroids, table: Table, queries: Array, rule: Rule, k: int, width: int
+    ) -> tuple[Found, int]:
         """The few queries that want more than `width` cells are searched again, with more room."""
 
         def queue(given: Array, found: Found) -> None:
-            scan.search_by_rule(self._for_table(table), table, given, rule, width, found)
+            scan.search_by_rule(self._for_table(table), centroids, table, given, rule, width, found)
 
         found, fewest = search.search(self.xp, self._upload_stream, queries, k, queue)
         if fewest != scan.TOO_WIDE:
             return found, fewest
         again = like(queries, np.flatnonzero(to_host(found.rows_scanned) == scan.TOO_WIDE))
-        pieces = self._search_by_rule(table, queries[again], rule, k, min(4 * width, table.cells))[0]
+        pieces = self._search_by_rule(centroids, table, queries[again], rule, k, min(4 * width, table.cells))[0]
         for whole, piece in zip(found, pieces, strict=True):
             whole[again] = piece
         return found, int(found.rows_scanned.min())

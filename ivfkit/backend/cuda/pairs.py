@@ -9,10 +9,14 @@ import numpy as np
 from ivfkit._core.arrays import Array, address
 from ivfkit.backend.cuda.launch import MOST_SHARED_BYTES, Kernels
 from ivfkit.backend.cuda.source import Tile, constant
+from ivfkit.backend.signs import PROVEN
 from ivfkit.backend.table import Table, blocks_for
 
 _ADDRESSED = ("words", "terms", "bounds", "probes", "firsts", "ends", "counts", "members", "tiles")
-_DESCRIPTOR = np.dtype([("addresses", np.int64, len(_ADDRESSED)), ("sizes", np.int32, 4)])  # `struct Pairs`
+# `struct Pairs`
+_DESCRIPTOR = np.dtype(
+    [("addresses", np.int64, len(_ADDRESSED)), ("sizes", np.int32, 4), ("sigmas", np.float32)], align=True
+)
 _TERMS_BYTES = 16
 _ALIGNMENT = 256
 _BLOCKS_TO_FILL_A_GPU = 1024
@@ -29,7 +33,7 @@ def _fits_in_shared_memory(k: int) -> bool:
 
 
 class Shape(NamedTuple):
-    """What the memory for a query depends on."""
+    """What the memory for a query depends on, and how it is screened."""
 
     tile: Tile
     dim: int
@@ -38,12 +42,14 @@ class Shape(NamedTuple):
     cells: int = 0  # None are listed if every query scans the table's only cell.
     pooled: int = 0  # The largest number to be selected for it.
     extra_floats: int = 0
+    sigmas: float = PROVEN
 
     def parts(self, queries: int) -> dict[str, int]:
         """The bytes of each."""
         pairs = queries * self.width
         sizes = {"words": 4 * pairs * self.tile.coded_words(self.dim), "terms": _TERMS_BYTES * pairs}
         sizes |= {"bounds": 4 * queries * self.stride, "extra": 4 * queries * self.extra_floats}
+        sizes |= {"cuts": 0 if self.tile.codec.is_proven else 16 * queries}
         if self.cells:
             sizes |= {"probes": 8 * pairs, "firsts": 4 * pairs, "ends": 4 * queries, "counts": 4 * (self.cells + 1)}
             sizes |= {"members": 4 * self.cells * queries, "tiles": 8 * self.most_tiles(queries)}
@@ -76,7 +82,7 @@ class Pairs:
         addresses = {name: first + place.start for name, place in self._places.items()}
         addresses |= {name: address(array) for name, array in elsewhere.items()}
         sizes = (queries, shape.width, shape.tile.coded_words(shape.dim), shape.stride)
-        fields = ([addresses.get(name, 0) for name in _ADDRESSED], sizes)
+        fields = ([addresses.get(name, 0) for name in _ADDRESSED], sizes, shape.sigmas)
         self.argument = np.array([fields], _DESCRIPTOR).view(f"V{_DESCRIPTOR.itemsize}")
 
     def part(self, name: str, dtype: type) -> Array:

@@ -8,10 +8,13 @@ from ivfkit._core.arrays import Array
 from ivfkit._core.metrics import COSINE
 from ivfkit._core.rounding import LARGEST_MAGNITUDE
 from ivfkit._core.spans import batches
+from ivfkit.backend import codecs
 from ivfkit.backend.base import Found
-from ivfkit.backend.cuda.launch import Kernels, blocks_of
+from ivfkit.backend.cuda.launch import WARP, Kernels, blocks_of
 from ivfkit.backend.cuda.pairs import Pairs, Shape
 from ivfkit.backend.cuda.source import constant
+from ivfkit.backend.packing import Centroids
+from ivfkit.backend.signs import sigmas_for_nprobe
 from ivfkit.backend.stopping import Rule
 from ivfkit.backend.table import BLOCK_ROWS, Table, blocks_for
 
@@ -22,6 +25,14 @@ _FULL_BATCH, _LEAST_WIDTH = 4096, 8
 class Queries(NamedTuple):
     prepared: Array
     given: Array | None = None  # The caller's own, if they are to be checked and their results start empty.
+
+
+class CentroidKeys(NamedTuple):
+    """What a kernel that ranks the centroids writes."""
+
+    keys: Array
+    units: Array | None = None  # Of the queries, which it then takes in their place.
+    counts: Array | None = None  # Cleared.
 
 
 def _probing(kernels: Kernels, table: Table, width: int, pooled: int, extra_floats: int = 0) -> Shape:
@@ -39,18 +50,19 @@ def _finish(
     k = found[0].shape[1]
     pools, added = pairs.pool(k)
     pairs.bound_blocks(table)
-    kernels.launch(
-        "merge_blocks", pairs.queries, table, pairs, *queries, LARGEST_MAGNITUDE, k, pools, *found, added_bytes=added
-    )
+    given = (pairs.queries, table, pairs, *queries, LARGEST_MAGNITUDE, k, pools, *found)
+    cuts = None if table.blocks.codec.is_proven else pairs.part("cuts", np.int64)
+    for is_cutting in (False,) if cuts is None else (True, False):
+        kernels.launch("merge_blocks", *given, cuts, is_cutting, added_bytes=added)
 
 
-def scan(kernels: Kernels, table: Table, queries: Queries, probes: Array | None, found: Found) -> None:
+def scan(kernels: Kernels, table: Table, queries: Queries, probes: Array | None, found: Found, sigmas: float) -> None:
     """`Backend.scan`, into `found`."""
     k = found.keys.shape[1]
     if probes is None:
         shape = Shape(kernels.variant.tile, table.dim, int(blocks_for(table.spans.host_sizes[0])), pooled=k)
     else:
-        shape = _probing(kernels, table, probes.shape[1], k)
+        shape = _probing(kernels, table, probes.shape[1], k)._replace(sigmas=sigmas)
     for part in batches(kernels.backend, len(found.keys), shape.query_bytes):
         batch = Queries._make(None if array is None else array[part] for array in queries)
         count = len(batch.prepared)
@@ -64,30 +76,48 @@ def scan(kernels: Kernels, table: Table, queries: Queries, probes: Array | None,
         _finish(kernels, table, pairs, batch, _pieces(found, part))
 
 
-def all_keys_blocks(queries: int, centroids: int) -> int:
-    return -(-queries // constant("KEYS_QUERIES")) * blocks_of(centroids)
+def measure_centroids(kernels: Kernels, centroids: Centroids, queries: Array, results: CentroidKeys) -> None:
+    values, (keys, units, counts) = centroids.values, results
+    given = (queries, len(queries), values, *values.shape, keys, units, counts, 0 if counts is None else len(counts))
+    kernels.launch("all_keys", -(-len(queries) // constant("KEYS_QUERIES")) * blocks_of(len(values)), *given)
 
 
-def _measure_centroids(kernels: Kernels, table: Table, pairs: Pairs, given: Array) -> tuple[Queries, Array]:
-    """The queries as the key takes them, and their keys against every origin. Both lie in the pairs' extra floats."""
-    count, keys, counts = len(given), pairs.part("extra", np.float32), pairs.part("counts", np.int32)
-    units = keys[count * table.cells :] if table.key == COSINE else None
-    measured = (given, count, table.origins, table.cells, table.dim, keys, units)
-    kernels.launch("all_keys", all_keys_blocks(count, table.cells), *measured, counts, len(counts))
-    return Queries(given if units is None else units, given), keys
+def route(kernels: Kernels, centroids: Centroids, queries: Array, results: CentroidKeys) -> None:
+    """`Backend.routing_keys`."""
+    count, dim = queries.shape
+    if codecs.for_centroids(dim) == codecs.FLOATS:
+        return measure_centroids(kernels, centroids, queries, results)
+    table, (keys, units, counts) = centroids.table, results
+    coded = kernels.xp.empty((count, constant("ROUTE_WORDS") + codecs.BYTES.words(dim)), np.int32)
+    given = (table, queries, count, coded, units, counts, 0 if counts is None else len(counts))
+    kernels.launch("code_routes", blocks_of(count, WARP), *given)
+    kernels.launch("route_queries", count, table, queries if units is None else units, coded, keys)
+
+
+def _room_in(pairs: Pairs, table: Table, given: Array) -> tuple[Queries, CentroidKeys]:
+    """The queries as the key will take them, and room for their keys. Both lie in the pairs' extra floats."""
+    keys = pairs.part("extra", np.float32)
+    units = keys[len(given) * table.cells :] if table.key == COSINE else None
+    return Queries(given if units is None else units, given), CentroidKeys(keys, units, pairs.part("counts", np.int32))
 
 
 def _choosing(kernels: Kernels, table: Table, width: int, pooled: int) -> Shape:
     return _probing(kernels, table, width, pooled, table.cells + (table.key == COSINE) * table.dim + 1)
 
 
-def search_nearest(kernels: Kernels, table: Table, given: Array, nprobe: int, found: Found) -> None:
+def search_nearest(
+    kernels: Kernels, centroids: Centroids, table: Table, given: Array, nprobe: int, found: Found
+) -> None:
     """A whole search in four launches, which measures every centroid to choose the cells."""
     shape = _choosing(kernels, table, nprobe, max(nprobe, found.keys.shape[1]))
+    shape = shape._replace(sigmas=sigmas_for_nprobe(nprobe, table.cells))
     for part in batches(kernels.backend, len(given), shape.query_bytes):
         pairs = Pairs(kernels, shape, part.stop - part.start)
-        (queries, keys), (pools, added) = _measure_centroids(kernels, table, pairs, given[part]), pairs.pool(nprobe)
-        kernels.launch("pair_nearest", pairs.queries, table, pairs, queries.prepared, keys, pools, added_bytes=added)
+        (queries, room), (pools, added) = _room_in(pairs, table, given[part]), pairs.pool(nprobe)
+        measure_centroids(kernels, centroids, given[part], room)
+        kernels.launch(
+            "pair_nearest", pairs.queries, table, pairs, queries.prepared, room.keys, pools, added_bytes=added
+        )
         _finish(kernels, table, pairs, queries, _pieces(found, part))
 
 
@@ -99,14 +129,17 @@ def affordable_width(kernels: Kernels, table: Table, queries: int, k: int) -> in
     return width
 
 
-def search_by_rule(kernels: Kernels, table: Table, given: Array, rule: Rule, width: int, found: Found) -> None:
+def search_by_rule(
+    kernels: Kernels, centroids: Centroids, table: Table, given: Array, rule: Rule, width: int, found: Found
+) -> None:
     """Both rounds, with no wait between them. A query that wants more than `width` cells is marked `TOO_WIDE`."""
     k = found.keys.shape[1]
-    shape = _choosing(kernels, table, width, k)
+    shape = _choosing(kernels, table, width, k)._replace(sigmas=rule.sigmas)
     for part in batches(kernels.backend, len(given), shape.query_bytes):
         pairs, (best, ids, scanned) = Pairs(kernels, shape, part.stop - part.start), _pieces(found, part)
-        queries, keys = _measure_centroids(kernels, table, pairs, given[part])
-        choosing = (pairs.queries, table, pairs, rule, queries.prepared, keys, keys[-pairs.queries :])
+        queries, room = _room_in(pairs, table, given[part])
+        route(kernels, centroids, given[part], room)
+        choosing = (pairs.queries, table, pairs, rule, queries.prepared, room.keys, room.keys[-pairs.queries :])
         kernels.launch("pair_first_round", *choosing)
         _finish(kernels, table, pairs, queries, (best, ids, scanned))
         pairs.part("counts", np.int32).fill(0)

@@ -17,6 +17,7 @@ from ivfkit.backend.cuda.assign import several_origins
 from ivfkit.backend.cuda.source import STEP_COMPONENTS, Variant
 from ivfkit.backend.errors import DeviceError
 from ivfkit.backend.packing import Centroids, Groups, no_results, packed_table
+from ivfkit.backend.signs import frame_around
 from ivfkit.backend.stopping import Rule, Shape
 from ivfkit.backend.table import RowSource, page_addresses
 from ivfkit.backend.tally import SUMS_AT, FixedPoint, Report, objective_of
@@ -90,7 +91,9 @@ class _Problem:
     def __init__(self, backend: Backend, variant: Variant) -> None:
         tile, self.backend, self.key = variant.tile, backend, variant.key
         self.codec = tile.codec
-        dim = {"float": FLOAT_ROWS_UP_TO - 1, "narrow": STEP_COMPONENTS * tile.steps - 3, "wide": 147}[tile.kind]
+        dim = {"float": FLOAT_ROWS_UP_TO - 1, "narrow": STEP_COMPONENTS * tile.steps - 3, "wide": 147, "signs": 83}[
+            tile.kind
+        ]
         self.rows, self.queries = _integers(_SIZES.sum(), dim, 1), _integers(tile.queries + 7, dim, 2)
         self.rows[40:70] = self.queries[::7] = self.queries[0]  # More ties than a team will measure.
         if self.key == COSINE:
@@ -113,8 +116,13 @@ class _Problem:
         backend, count, source = self.backend, len(self.rows), self.centroids.source
         values, cells = self.centroids.values, np.repeat(np.arange(len(_SIZES)), _SIZES)
         origins, queries = Centroids(backend, values[:4], self.key), backend.asarray(self.queries)
-        table = packed_table(backend, self.key, self.codec, source, Groups(origins.values, np.arange(count), _SIZES))
+        frame = None if self.codec.is_proven else backend.asarray(frame_around(self.rows[:4]))
+        groups = Groups(origins.values, np.arange(count), _SIZES, frame)
+        table = packed_table(backend, self.key, self.codec, source, groups)
         _expect(backend, "distances", backend.distances(self.centroids, queries[:11]), self.keys[:11])
+        routed, leeway = to_host(backend.routing_keys(self.centroids, queries[:3])), 0.02 * abs(self.keys).max()
+        _expect(backend, "the nearest cell", routed.min(axis=1), self.keys[:3].min(axis=1))
+        _expect(backend, "routing", routed, routed.clip(self.keys[:3] - leeway, self.keys[:3] + leeway))
 
         probes = np.argsort(self.keys[:9, :4], axis=1, kind="stable")[:, :3]
         found = backend.search(origins, table, queries[:9], 3, 5)[0]
@@ -138,7 +146,9 @@ class _Problem:
 
         if self.key != COSINE:  # The rows are integers, so a narrow type holds them.
             source = _source_over(backend, backend.asarray(self.rows.astype(np.float16)), RowType.FLOAT16)
-        one_cell = packed_table(backend, self.key, self.codec, source, Groups.single(values[:1], np.arange(count)))
+        one_cell = packed_table(
+            backend, self.key, self.codec, source, Groups(values[:1], np.arange(count), np.array([count]), frame)
+        )
         keys, ids = no_results(backend, 2, 140)
         backend.scan(one_cell, queries[:2], None, keys, ids)
         self.expect_best("a large k", keys, ids, np.ones(count, bool))
@@ -173,6 +183,6 @@ class _Problem:
 def check_variant(backend: Backend, variant: Variant) -> None:
     problem = _Problem(backend, variant)
     problem.check_search()
-    if variant.key != IP:  # Nothing is assigned or seeded by inner product.
+    if variant.key != IP and problem.codec.is_proven:  # Nothing else assigns or seeds.
         problem.check_assignment()
         problem.check_seeding()

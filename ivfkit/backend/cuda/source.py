@@ -7,8 +7,8 @@ from importlib.resources.abc import Traversable
 from typing import NamedTuple
 
 from ivfkit._core.metrics import L2
-from ivfkit.backend import codecs, stopping
-from ivfkit.backend.codecs import BYTES, FLOATS, Codec
+from ivfkit.backend import codecs, signs, stopping
+from ivfkit.backend.codecs import BYTES, FLOATS, SIGNS, Codec
 from ivfkit.backend.cuda import translate
 from ivfkit.backend.errors import DeviceError
 
@@ -16,7 +16,8 @@ OPTIONS = ("--std=c++17",)
 STEP_COMPONENTS = 32  # What one tensor-core instruction takes of a row.
 
 _COMMON_UNITS = ("rows.cu", "sums.cu")
-_VARIANT_UNITS = ("encode.cu", "all_keys.cu", "pairs.cu", "choose.cu", "merge.cu", "assign.cu", "seeding.cu")
+_SEARCH_UNITS = ("all_keys.cu", "route.cu", "pairs.cu", "choose.cu", "merge.cu")
+_TRAINING_UNITS = ("assign.cu", "seeding.cu")
 _FIRST_WITH_ASYNC_COPIES = 80
 
 
@@ -30,16 +31,24 @@ class Tile(NamedTuple):
 
     @property
     def codec(self) -> Codec:
-        return FLOATS if self.kind == "float" else BYTES
+        return {"float": FLOATS, "signs": SIGNS}.get(self.kind, BYTES)
+
+    @property
+    def units(self) -> list[str]:
+        if self.codec == SIGNS:
+            return ["encode_signs.cu", *_SEARCH_UNITS, "tile_plain.cu"]
+        return ["encode.cu", *_SEARCH_UNITS, *_TRAINING_UNITS, f"tile_{self.kind if self.steps else 'plain'}.cu"]
 
     def coded_words(self, dim: int) -> int:
-        """The padded length of a coded query."""
+        """The padded length of a coded query. Signs add room to rotate it in."""
+        if self.codec == SIGNS:
+            return (8 + 32) * SIGNS.words(dim)
         return -(-dim // 4) * 4 if self.kind == "float" else -(-dim // (STEP_COMPONENTS * self.steps)) * 8 * self.steps
 
 
-_FLOAT, _WIDE = Tile("float", 0, 64, 0), Tile("wide", 2, 96, 38_912)
+_FLOAT, _SIGNS, _WIDE = Tile("float", 0, 64, 0), Tile("signs", 0, 64, 0), Tile("wide", 2, 96, 38_912)
 _NARROW = tuple(Tile("narrow", steps, 256, 10_240 * steps + 3072) for steps in (1, 2, 3, 4))
-TILES = (_FLOAT, *_NARROW, _WIDE)
+TILES = (_FLOAT, *_NARROW, _WIDE, _SIGNS)
 
 
 class Variant(NamedTuple):
@@ -51,13 +60,15 @@ class Variant(NamedTuple):
     @classmethod
     def of(cls, dim: int, codec: Codec, key: int) -> "Variant":
         steps = -(-dim // STEP_COMPONENTS)
-        return cls(_FLOAT if codec == FLOATS else _NARROW[steps - 1] if steps <= len(_NARROW) else _WIDE, key)
+        for_bytes = _NARROW[steps - 1] if steps <= len(_NARROW) else _WIDE
+        return cls({FLOATS: _FLOAT, SIGNS: _SIGNS}.get(codec, for_bytes), key)
 
 
-def variants_for(dim: int, key: int) -> list[Variant]:
+def variants_for(dim: int, key: int, bits: int = 8) -> list[Variant]:
     """All that an index or a fit can launch, its rows' own first. Training and filing always use l2."""
     forms = (codecs.for_rows(dim), codecs.for_centroids(dim))
-    return list(dict.fromkeys(Variant.of(dim, codec, each) for each in (key, L2) for codec in forms))
+    proven = (Variant.of(dim, codec, each) for each in (key, L2) for codec in forms)
+    return list(dict.fromkeys([Variant.of(dim, codecs.for_rows(dim, bits), key), *proven]))
 
 
 def _folder() -> Traversable:
@@ -91,11 +102,11 @@ def kernel_source(variant: Variant | None, arch: int) -> str:
     prelude, units = [f"#define ARCH {min(arch, _FIRST_WITH_ASYNC_COPIES)}"], list(_COMMON_UNITS)
     if variant is not None:
         tile = variant.tile
-        settings = {"KEY": variant.key, "DENSE": int(tile == _FLOAT), "STEPS": tile.steps}
+        settings = {"KEY": variant.key, "DENSE": int(tile == _FLOAT), "SIGNS": int(tile == _SIGNS), "STEPS": tile.steps}
         settings |= {"TILE_QUERIES": tile.queries, "TILE_BYTES": tile.shared_bytes}
         prelude += [f"#define {name} {value}" for name, value in settings.items()]
-        prelude += [translate.PRELUDE, *map(translate.to_cuda, stopping.ARITHMETIC)]
-        units = [*_VARIANT_UNITS, f"tile_{tile.kind}.cu"]
+        arithmetic = [*stopping.ARITHMETIC, *(signs.ARITHMETIC if tile == _SIGNS else ())]
+        prelude, units = [*prelude, translate.PRELUDE, *map(translate.to_cuda, arithmetic)], tile.units
     return "\n".join([*prelude, *map(paste, units)]) + "\n"
 
 

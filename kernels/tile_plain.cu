@@ -1,4 +1,4 @@
-// The tile for rows so short that they are kept as floats: one team for each pair and block.
+// The tile for floats and for signs, without tensor cores: one team for each pair and block.
 #include "pairs.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)

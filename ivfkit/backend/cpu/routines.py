@@ -1,0 +1,36 @@
+"""The compiled calls that serve each codec. Each comes with the bytes of scratch memory that it needs."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ivfkit.backend.codecs import BYTES, FLOATS, SIGNS
+from ivfkit.backend.cpu import rounds, rows, scan, search
+from ivfkit.backend.cpu.signs import coding as sign_coding
+from ivfkit.backend.cpu.signs import search as sign_search
+
+
+class Routine(NamedTuple):
+    call: Callable[..., int | None]
+    work_bytes: Callable[[int, int, int, int, int], int]  # From the dim, cells, queries, probes and k.
+
+
+class Routines(NamedTuple):
+    encode: Callable[..., None]
+    scan: Routine
+    search_nearest: Routine
+    search_by_rule: Routine
+
+
+_PROVEN = Routines(
+    rows.encode,
+    Routine(scan.scan, scan.work_bytes),
+    Routine(search.search, search.work_bytes),
+    Routine(rounds.search, rounds.work_bytes),
+)
+_SIGNS = Routines(
+    sign_coding.encode,
+    Routine(sign_search.scan_probes, sign_search.scan_bytes),
+    Routine(sign_search.search_nearest, sign_search.nearest_bytes),
+    Routine(sign_search.search_by_rule, sign_search.rule_bytes),
+)
+ROUTINES = {BYTES: _PROVEN, FLOATS: _PROVEN, SIGNS: _SIGNS}

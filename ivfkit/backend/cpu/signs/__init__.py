@@ -1,0 +1,1 @@
+"""Coding and scanning with one bit a dimension, as `backend/signs.py` describes."""
