@@ -40,6 +40,7 @@ def main() -> None:
     parser.add_argument(
         "--match", default="", help='for sweep, recall, reading and gpu: only cases that match, such as "^add, batch"'
     )
+    parser.add_argument("--bits", type=int, default=8, help="for search, exact and recall")
     parser.add_argument("--plots", type=Path, help="for quantised: a folder for plots of throughput against recall")
     parser.add_argument("--dim", type=int, default=128, help="for kernels: the width to compile for")
     parser.add_argument("--arch", type=_capability, default="sm_90", help="for kernels: the GPU to compile for")
@@ -54,7 +55,7 @@ def main() -> None:
     suites = SUITES if arguments.suites == ["all"] else arguments.suites
     if unknown := set(suites) - {*SUITES, *SLOW_SUITES}:
         parser.error(f"unknown suite: {', '.join(unknown)}")
-    options.match, options.plots = arguments.match, arguments.plots
+    options.match, options.plots, options.bits = arguments.match, arguments.plots, arguments.bits
     # Before any library that reads them is imported.
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"):
         os.environ[name] = str(arguments.threads)

@@ -1,6 +1,7 @@
 """ivfkit and the quantised indexes, each in every setting that might be its best."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ import ivfkit
 from bench import peers
 from bench.datasets import Data, cache_path
 
+BY_RECALL = "recall"  # A setting in which steps of `recall=` take the place of nprobe.
 _NLIST_FACTORS = (1, 2, 4)
 _RERANKED = (20, 30, 40, 60, 100, 150, 200, 300)
 
@@ -24,9 +26,16 @@ class Contender(NamedTuple):
     search: Callable[[np.ndarray, int], np.ndarray]  # Queries and nprobe, to the ids of ten neighbours.
 
 
-def _ivfkit(data: Data, nlist: int, saved: Path) -> Iterator[Contender]:
-    index = ivfkit.build(data.base, nlist=nlist)
-    yield Contender("ivfkit", nlist, "", lambda queries, nprobe: index.search(queries, nprobe=nprobe)[1])
+def recall_at_step(step: int) -> float:
+    return round(1 - 0.5 * 0.96 ** min(step, 150), 4)
+
+
+def _ivfkit(bits: int, data: Data, nlist: int, saved: Path) -> Iterator[Contender]:
+    index, recalls = ivfkit.build(data.base, nlist=nlist, bits=bits), [*map(recall_at_step, range(nlist))]
+    yield Contender(f"bits={bits}", nlist, "", lambda queries, nprobe: index.search(queries, nprobe=nprobe)[1])
+    yield Contender(
+        f"bits={bits}", nlist, BY_RECALL, lambda queries, step: index.search(queries, recall=recalls[step])[1]
+    )
 
 
 def _fast_scan(data: Data, nlist: int, saved: Path) -> Iterator[Contender]:
@@ -70,19 +79,24 @@ def _scann(data: Data, nlist: int, saved: Path) -> Iterator[Contender]:
         yield Contender("ScaNN", nlist, f"re-ranks {reranked}", search)
 
 
+def build_symphony(data: Data) -> rabitqlib.SymqgIndex:
+    index = rabitqlib.SymqgIndex(data.base.shape[1], seed=0)
+    index.add(data.base, num_threads=1)
+    return index
+
+
 def _symphony(data: Data, nlist: int, saved: Path) -> Iterator[Contender]:
     """A graph, whose breadth of search takes the place of nprobe."""
     if not saved.exists():
-        fresh = rabitqlib.SymqgIndex(data.base.shape[1], seed=0)
-        fresh.add(data.base, num_threads=1)
-        fresh.save(str(saved))
+        build_symphony(data).save(str(saved))
     index = rabitqlib.SymqgIndex.load(str(saved))
     yield Contender("SymphonyQG", 0, "", lambda queries, breadth: index.search(queries, 10, breadth, num_threads=1)[0])
 
 
-MAKERS = {"ivfkit": _ivfkit, "fast_scan": _fast_scan, "rabitq": _rabitq, "scann": _scann, "symphony": _symphony}
+OURS = {"one_bit": partial(_ivfkit, 1), "eight_bits": partial(_ivfkit, 8)}
+PEERS = {"symphony": _symphony, "fast_scan": _fast_scan, "rabitq": _rabitq, "scann": _scann}
 
 
 def contenders(data: Data, maker: str) -> Iterator[Contender]:
     for nlist in (factor * data.nlist for factor in ((0,) if maker == "symphony" else _NLIST_FACTORS)):
-        yield from MAKERS[maker](data, nlist, cache_path(f"{data.name}_{maker}_{nlist}", data.base))
+        yield from (OURS | PEERS)[maker](data, nlist, cache_path(f"{data.name}_{maker}_{nlist}", data.base))

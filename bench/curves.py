@@ -17,7 +17,7 @@ def plot(title: str, panels: dict[int, dict[str, Curve]], path: Path) -> None:
             axes.plot(recalls, [rate / 1000 for rate in rates], marker="o", markersize=3, label=library)
         axes.axvline(0.95, color="grey", linewidth=0.5)
         axes.set(title=f"{title}, batch {size:,}", xlabel="recall@10", yscale="log")
-        axes.set_yticks([2, 5, 10, 20, 50], ["2", "5", "10", "20", "50"])
+        axes.set_yticks([5, 10, 20, 50, 100], ["5", "10", "20", "50", "100"])
         axes.minorticks_off()
         axes.grid(alpha=0.25)
     figure.axes[0].set_ylabel("thousand queries a second")

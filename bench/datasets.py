@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import ivfkit
+from bench import options
 from bench.recipes import RECIPES
 from ivfkit.cli.demo import clustered_rows
 from ivfkit.index.evaluation import squared_distances, true_distances
@@ -48,7 +49,7 @@ class Data:
 
     @cached_property
     def index(self) -> ivfkit.IVFIndex:
-        return ivfkit.build(self.base, nlist=self.nlist)
+        return ivfkit.build(self.base, nlist=self.nlist if options.bits == 8 else None, bits=options.bits)
 
     @property
     def judged(self) -> np.ndarray:

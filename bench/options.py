@@ -3,4 +3,5 @@
 from pathlib import Path
 
 match = ""
+bits = 8
 plots: Path | None = None

@@ -59,7 +59,7 @@ pair_first_round(Table table, Pairs pairs, Rule rule, const float* queries, cons
   }
   const int count = list_cells(table, pairs, [&](int cell) { return keys[cell] <= last; });
   if (threadIdx.x == 0) reached[blockIdx.x] = count > pairs.width ? __int_as_float(0x7fc00000) : last;
-  pair_query(table, pairs, queries);
+  pair_query(table, pairs, queries, keys);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 5)
@@ -85,5 +85,5 @@ pair_second_round(Table table, Pairs pairs, Rule rule, const float* queries, con
   const long long rows = sum_of_cells(table, [&](int cell, long long size) { return wanted(cell) ? size : 0; });
   const bool fits = list_cells(table, pairs, wanted) <= pairs.width && last == last;
   if (threadIdx.x == 0 && scanned[blockIdx.x] >= 0) scanned[blockIdx.x] = fits ? scanned[blockIdx.x] + rows : TOO_WIDE;
-  pair_query(table, pairs, queries);
+  pair_query(table, pairs, queries, keys);
 }

@@ -4,7 +4,8 @@
 #include "pairs.cuh"
 
 // One block a query. `pairs.counts` starts as zeros.
-__device__ __forceinline__ void pair_query(const Table& table, const Pairs& pairs, const float* queries) {
+__device__ __forceinline__ void pair_query(const Table& table, const Pairs& pairs, const float* queries,
+                                           const float* routing_keys = nullptr) {
   const int query = blockIdx.x, first_pair = query * pairs.width;
   const auto blocks_in = [&](int column) {
     const int cell = column < pairs.width ? pairs.cell(first_pair + column) : -1;
@@ -26,7 +27,7 @@ __device__ __forceinline__ void pair_query(const Table& table, const Pairs& pair
     const int pair = first_pair + column, cell = pairs.cell(pair);
     const float* origin = table.origins + (long long)cell * table.dim;
     const Terms terms = code_query(table, queries + (long long)query * table.dim, origin, pairs.words_of(pair),
-                                   pairs.coded_words, pairs.sigmas);
+                                   pairs.coded_words, pairs.sigmas, routing_keys ? routing_keys + cell : nullptr);
     if (team_lane()) continue;
     const int rank = atomicAdd(pairs.counts + cell, 1);
     pairs.terms[pair] = terms, pairs.members[(long long)cell * pairs.queries + rank] = pair;

@@ -8,7 +8,7 @@ code_queries(Table table, Pairs pairs, const float* queries) {
   const long long query = thread_number() / TEAM;
   if (query >= pairs.queries) return;
   const Terms terms = code_query(table, queries + query * table.dim, table.origins, pairs.words_of(query),
-                                 pairs.coded_words, pairs.sigmas);
+                                 pairs.coded_words, pairs.sigmas, nullptr);
   if (team_lane() == 0) pairs.terms[query] = terms;
 }
 

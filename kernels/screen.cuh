@@ -26,7 +26,7 @@ __device__ __forceinline__ void load_four(const float* vector, int w, int dim, f
 
 // One team codes a query for the cell at `origin`, into `length` words that end in zeros.
 __device__ __forceinline__ Terms code_query(const Table& table, const float* query, const float* origin, int* words,
-                                            int length, float = 0.0f) {
+                                            int length, float = 0.0f, const float* = nullptr) {
   float from[4], to[4];
   const auto load = [&](int w) { load_four(query, w, table.dim, to), load_four(origin, w, table.dim, from); };
   const auto residual = [&](int e) { return KEY == IP ? to[e] : to[e] - from[e]; };

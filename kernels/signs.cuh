@@ -13,9 +13,10 @@ struct alignas(16) Terms {
   unsigned is_folded : 1;
 };
 
-// One team codes a query for the cell at `origin`. `words` takes a byte a component, and then has room to rotate in.
+// One team codes a query for the cell at `origin`, whose key it measures unless that is `known`.
+// `words` takes a byte a component, and then has room to rotate in.
 __device__ __forceinline__ Terms code_query(const Table& table, const float* query, const float* origin, int* words,
-                                            int, float sigmas) {
+                                            int, float sigmas, const float* known) {
   const int width = 32 * table.words;
   float* rotated = reinterpret_cast<float*>(words) + width / 4;
   const auto scale_against = [&](const float* point) {
@@ -24,8 +25,9 @@ __device__ __forceinline__ Terms code_query(const Table& table, const float* que
     for (int i = team_lane(); i < width; i += TEAM) largest = fmaxf(largest, fabsf(rotated[i]));
     return query_scale(max_over<TEAM>(largest));
   };
-  const float key =
-      is_zero_query(query, table.dim) ? ZERO_VECTOR_KEY : team_key(query, table.dim, [&](int i) { return origin[i]; });
+  const float key = known                             ? *known
+                    : is_zero_query(query, table.dim) ? ZERO_VECTOR_KEY
+                                                      : team_key(query, table.dim, [&](int i) { return origin[i]; });
   float scale = scale_against(table.frame);
   const bool is_own = KEY != IP && key < least_key_served(query_noise(scale, width));
   if (is_own) scale = scale_against(origin);

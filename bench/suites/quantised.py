@@ -5,13 +5,14 @@ from functools import partial
 
 import numpy as np
 
+import ivfkit
 from bench import curves, options
-from bench.contenders import MAKERS, Contender, contenders
+from bench.contenders import BY_RECALL, OURS, PEERS, Contender, build_symphony, contenders, recall_at_step
 from bench.datasets import REAL, Data, cached
-from bench.measure import BATCHES, in_batches, least_nprobe, race, report, seconds
+from bench.measure import BATCHES, in_batches, least_nprobe, race, report, seconds, timed
 
 DATA = REAL
-_GOALS = {10_000: 3, 100: 1.5, 1: 1}
+_GOALS = {10_000: 3, 100: 2, 1: 1}
 _RECALL = 0.95
 _MOST_BREADTH = 4096
 _CURVE = (0.4, 0.65, 1, 1.6, 2.5)  # Times the nprobe for that recall.
@@ -45,9 +46,9 @@ def _trials(data: Data, sides: list[Contender], queries: dict[int, int]) -> np.n
 def finalists(data: Data) -> dict[int, list[tuple[Contender, int]]]:
     """By batch size, each library's best setting and its nprobe. The peers' slow trials are cached."""
     chosen: dict[int, list[tuple[Contender, int]]] = {size: [] for size in BATCHES}
-    for maker in MAKERS:
+    for maker in OURS | PEERS:
         sides = list(contenders(data, maker))
-        if maker == "ivfkit":
+        if maker in OURS:
             best = _trials(data, sides, BATCHES)
         else:
             best = cached(f"{data.name}_{maker}_best", (data.base,), partial(_trials, data, sides, _TRIAL_QUERIES))
@@ -65,21 +66,52 @@ def _curve(data: Data, side: Contender, nprobe: int, size: int) -> curves.Curve:
     ]
 
 
+def _setting(side: Contender, effort: int) -> str:
+    if side.setting == BY_RECALL:
+        return f"nlist {side.nlist:,}, recall {recall_at_step(effort):.3f}"
+    return (
+        f"nlist {side.nlist:,}, nprobe {effort}{side.setting and ', '}{side.setting}" if side.nlist else f"ef {effort}"
+    )
+
+
+def _untuned(data: Data, graph: tuple[Contender, int]) -> None:
+    """With every argument but `bits` at its default. The graph's slow build is timed once, and remembered."""
+    built, queries = [], data.queries[: BATCHES[1]]
+    building = timed(lambda: built.append(ivfkit.build(data.base, bits=1)))
+    index, calibrating = built[0], timed(lambda: built[0].search(queries[0]))
+    theirs = cached(
+        f"{data.name}_symphony_seconds", (data.base,), lambda: np.array(timed(lambda: build_symphony(data)))
+    )
+    notes = f"nlist {index.nlist:,}; the first search takes {seconds(calibrating)} more"
+    report(f"{data.name}, build, bits=1", building, graph[0].library, float(theirs), 10, notes)
+    ours, theirs = race(in_batches(index.search, queries, 1), searching(*graph, queries, 1), repeats=5)
+    notes = f"recall {data.recall(index.search(data.judged).ids):.3f}"
+    report(
+        f"{data.name}, batch 1, bits=1, defaults",
+        ours / len(queries),
+        graph[0].library,
+        theirs / len(queries),
+        None,
+        notes,
+    )
+
+
 def run(data: Data) -> None:
     chosen = finalists(data)
+    one_bit, eight_bits, graph, *quantised = range(len(OURS | PEERS))
     for size, sides in chosen.items():
         queries = data.queries[: BATCHES[size]]
         times = np.array(race(*(searching(*side, queries, size) for side in sides), repeats=5)) / len(queries)
-        peer = 1 + int(times[1:].argmin())
-        notes = [
-            f"nlist {side.nlist:,}, nprobe {nprobe}{side.setting and ', '}{side.setting}"
-            if side.nlist
-            else f"ef {nprobe}"
-            for side, nprobe in sides
-        ]
-        others = [f"{sides[n][0].library} {seconds(times[n])}" for n in range(1, len(sides)) if n != peer]
-        notes = f"{notes[0]}, against {notes[peer]}; {', '.join(others)}"
-        report(f"{data.name}, batch {size:,}", times[0], sides[peer][0].library, times[peer], _GOALS[size], notes)
+        matches = [([one_bit], [graph]), ([eight_bits], quantised)]
+        for match in [([one_bit, eight_bits], [graph, *quantised])] if size > 100 else matches:
+            ours, peer = (min(group, key=times.__getitem__) for group in match)
+            others = [
+                f"{sides[n][0].library} {seconds(times[n])}" for group in match for n in group if n not in (ours, peer)
+            ]
+            notes = "; ".join([f"{_setting(*sides[ours])}, against {_setting(*sides[peer])}", *others])
+            case = f"{data.name}, batch {size:,}, {sides[ours][0].library}"
+            report(case, times[ours], sides[peer][0].library, times[peer], _GOALS[size], notes)
+    _untuned(data, chosen[1][graph])
     if options.plots:
         panels = {
             size: {side.library: _curve(data, side, nprobe, size) for side, nprobe in sides}

@@ -22,7 +22,7 @@ def run(data: Data) -> None:
         if re.search(options.match, kind.__name__):
             trial = kind(data.base, data.judged if kind is kinds.ordinary else data.queries[:_QUERIES])
             metric = "ip" if kind is kinds.twenty_equal_units else "l2"
-            index = data.index if trial.rows is data.base else trial.index(metric=metric)
+            index = data.index if trial.rows is data.base else trial.index(metric=metric, bits=options.bits)
             _compare(f"{data.name}, {kind.__name__.replace('_', ' ')}", index, trial, tolerance, kind is kinds.ordinary)
 
 

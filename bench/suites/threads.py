@@ -22,10 +22,12 @@ def _use_threads(count: int) -> None:
 def run(data: Data) -> None:
     index, queries, rows, given = data.index, data.queries, data.base[:250_000], thread_count()
     radius = float(np.median(index.search(queries[:200]).distances[:, -1]))
+    small = ivfkit.build(data.base, bits=1)
     model = ivfkit.KMeans(data.nlist, init=rows[: data.nlist], max_iter=10, tol=0)
     calls: dict[str, Callable[[], object]] = {
         "search, batch 10,000": lambda: index.search(queries, nprobe=18),
         "search, batches of 100": lambda: [index.search(batch, nprobe=18) for batch in np.array_split(queries, 100)],
+        "search, batches of 100, bits=1": lambda: [small.search(batch) for batch in np.array_split(queries, 100)],
         "exact search": lambda: index.search_exact(queries[:2000]),
         "radius search": lambda: index.search_radius(queries[:2000], radius),
         "train": lambda: ivfkit.train_centroids(data.base, data.nlist),

@@ -3,15 +3,17 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
-from typing import TypeVar
+from functools import partial
+from typing import Generic, TypeVar
 
 import numba
 from numba import types
 from numba.core import config
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.dispatcher import Dispatcher
 from numba.extending import register_jitable
 
+from ivfkit._core.cached import cached
 from ivfkit._core.compile_cache import DiskCache
 
 # Nothing compiled allocates, so reference counts would only cost atomic instructions.
@@ -49,7 +51,7 @@ def _jit_enabled() -> Iterator[None]:
             config.DISABLE_JIT = setting
 
 
-def _compile(function: Callable[..., _Result], argument_types: tuple[types.Type, ...]) -> Callable[..., _Result]:
+def _compile(function: Callable[..., _Result], argument_types: tuple[types.Type, ...]) -> Dispatcher:
     with _jit_enabled():
         dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
         dispatcher._cache = DiskCache(function)
@@ -58,19 +60,25 @@ def _compile(function: Callable[..., _Result], argument_types: tuple[types.Type,
     return dispatcher
 
 
-def entry(*argument_types: types.Type) -> Callable[[Callable[..., _Result]], Callable[..., _Result]]:
-    """Compile a function for these types at its first call, to run without the GIL."""
+class Entry(Generic[_Result]):
+    """A function that is compiled for fixed types at its first call, to run without the GIL."""
 
-    def decorate(function: Callable[..., _Result]) -> Callable[..., _Result]:
-        compiled = None
+    def __init__(self, argument_types: tuple[types.Type, ...], function: Callable[..., _Result]) -> None:
+        self._function, self._argument_types, self.__doc__ = function, argument_types, function.__doc__
 
-        @wraps(function)
-        def call(*arguments: object) -> _Result:
-            nonlocal compiled
-            if compiled is None:
-                compiled = _compile(function, argument_types)
-            return compiled(*arguments)
+    @cached
+    def _checked(self) -> Dispatcher:
+        return _compile(self._function, self._argument_types)
 
-        return call
+    @cached
+    def unchecked(self) -> Callable[..., _Result]:
+        """Quicker to call, but an array of another type or layout is misread."""
+        (compiled,) = self._checked.overloads.values()
+        return compiled.entry_point
 
-    return decorate
+    def __call__(self, *arguments: object) -> _Result:
+        return self._checked(*arguments)
+
+
+def entry(*argument_types: types.Type) -> Callable[[Callable[..., _Result]], Entry[_Result]]:
+    return partial(Entry, argument_types)

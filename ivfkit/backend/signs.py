@@ -30,7 +30,7 @@ from ivfkit.backend.codecs import SIGNS
 FACTOR, FOLDED = range(2)
 ROUNDS = 3
 PROVEN = math.inf  # As `sigmas`: no row can be missed.
-NEARLY_SURE = 4.0
+NEARLY_SURE = 2.75  # For calibration, which a rare miss does not bias.
 
 _QUERY_LIMIT = np.float32(15)  # So that sixteen codes sum within a byte.
 _SMALLEST_SCALE, _SMALLEST_FACTOR, _SMALLEST_SUM = np.float32(2.0**-58), np.float32(2.0**-100), np.float32(2.0**-100)
@@ -64,8 +64,12 @@ def sigmas_for_nprobe(nprobe: int, nlist: int) -> float:
 
 
 def split_misses(misses: float) -> tuple[float, float]:
-    """The `sigmas` at which the screen loses only its part of these misses, whatever the rows; and the other part."""
-    return -NormalDist().inv_cdf(misses * _SHARE_OF_MISSES), misses * (1 - _SHARE_OF_MISSES)
+    """The `sigmas` at which the screen loses only its part of these misses, and the part that is left for probing.
+
+    A neighbour is lost only if its error exceeds the margin and also its lead over the k-th. That lead halves the
+    chance at the least, and quarters it on real rows.
+    """
+    return -NormalDist().inv_cdf(2 * misses * _SHARE_OF_MISSES), misses * (1 - _SHARE_OF_MISSES)
 
 
 @inner

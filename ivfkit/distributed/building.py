@@ -106,7 +106,7 @@ def build(
     measure, bits, seed = metric_named(metric), checked_bits(bits), whole_number("seed", seed, 0)
     ids = frame_ids(x) if ids is None else ids
     x = row_blocks(x if is_dask_array(x) else da.from_array(Rows(x).array, ("auto", -1), name=False))
-    nlist, shards = cells.choose_nlist(nlist, *x.shape, bits), _shards(client, device)
+    nlist, shards = cells.choose_nlist(nlist, x.shape[0], x.shape[1], bits), _shards(client, device)
     if x.numblocks[0] < len(shards):
         x = x.rechunk({0: -(-x.shape[0] // len(shards))})
     blocks = blocks_of(x)

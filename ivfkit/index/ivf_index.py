@@ -34,6 +34,8 @@ from ivfkit.training.cells import default_nlist
 if TYPE_CHECKING:
     import faiss
 
+_new_tuple = tuple.__new__  # Spares the shortest searches a call.
+
 
 class IVFIndex:
     """An inverted file: every vector is stored in the cell of its nearest centroid.
@@ -152,7 +154,9 @@ class IVFIndex:
         if is_plain and allow is None and not progress and type(queries) is np.ndarray:
             shortcut = state.shortcuts.get(arguments := (k, nprobe, recall))
             if shortcut and (found := shortcut(queries)):
-                return SearchResult(self._metric.distances(found[0]), state.id_map.ids_of(found[1]), found[2])
+                result = _new_tuple(SearchResult, (self._metric.distances(found[0]), state.id_map.ids_of(found[1])))
+                result.rows_scanned = found[2]
+                return result
         rows, k = Rows(queries, "queries", self._dim), whole_number("k", k)
         wanted, selection = effort.checked(nprobe, recall), self._selection(allow)
         state = self._state  # Again, since reading the filter may have taken long.

@@ -227,7 +227,7 @@ class CpuBackend:
         return WholeSearch(centroids, table, effort, k).in_pieces(self, to_host(queries))
 
     def shortcut(self, centroids: Centroids, table: Table, effort: int | Rule, k: int) -> Shortcut:
-        return WholeSearch(centroids, table, effort, k)
+        return WholeSearch(centroids, table, effort, k).shortcut()
 
     def within(self, values: np.ndarray, limits: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
         room = 16 * len(values)  # Room for every value would be fresh pages each time, which cost more than a retry.

@@ -26,9 +26,9 @@ from ivfkit.backend.cpu.simd import (
     address_of,
     emitted,
     floats,
-    ints,
     longs,
 )
+from ivfkit.backend.cpu.stored import rows_of
 
 LANES = 16
 _KEYS, _EIGHT = Vector(F32, LANES), Vector(F32, 8)
@@ -213,7 +213,7 @@ def work_bytes(dim: int) -> int:
 
 @inner
 def _keys_by_tile(table: TableRecord, queries: int, count: int, keys: int, work: int) -> None:
-    dim, cells, lanes = np.int64(table.dim), np.int64(ints(table.sizes)[0]), (work + 63) & -64
+    dim, cells, lanes = np.int64(table.dim), rows_of(table), (work + 63) & -64
     width, others = (dim + 7) & -8, lanes + 4 * (dim + 8) * LANES
     for q in range(count):
         source, target = floats(queries + 4 * q * dim), floats(others + 4 * q * width)
@@ -230,7 +230,7 @@ def _keys_by_tile(table: TableRecord, queries: int, count: int, keys: int, work:
 
 @inner
 def _keys_by_rows(table: TableRecord, queries: int, count: int, keys: int, work: int) -> None:
-    found, cells = work + 8 * AT_ONCE, np.int64(ints(table.sizes)[0])
+    found, cells = work + 8 * AT_ONCE, rows_of(table)
     for first in range(0, cells, AT_ONCE):
         for i in range(AT_ONCE):
             longs(work)[i] = longs(table.pages)[0] + 4 * min(first + i, cells - 1) * table.dim
@@ -252,7 +252,7 @@ def cap_keys(table: TableRecord, query: int, keys: int, count: int) -> None:
 @inner
 def centroid_keys(table: TableRecord, queries: int, count: int, keys: int, work: int) -> None:
     """Every query's key against every row of a table of centroids."""
-    cells = np.int64(ints(table.sizes)[0])
+    cells = rows_of(table)
     for first in range(0, count, _PADDED_QUERIES):
         some = min(_PADDED_QUERIES, count - first)
         given = (table, queries + 4 * first * table.dim, some, keys + 4 * first * cells, work)

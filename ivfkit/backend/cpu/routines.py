@@ -1,24 +1,27 @@
 """The compiled calls that serve each codec. Each comes with the bytes of scratch memory that it needs."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
+from ivfkit._core.jit import Entry
 from ivfkit.backend.codecs import BYTES, FLOATS, SIGNS
 from ivfkit.backend.cpu import rounds, rows, scan, search
 from ivfkit.backend.cpu.signs import coding as sign_coding
 from ivfkit.backend.cpu.signs import search as sign_search
 
+_Result = TypeVar("_Result")
 
-class Routine(NamedTuple):
-    call: Callable[..., int | None]
+
+class Routine(NamedTuple, Generic[_Result]):
+    call: Entry[_Result]
     work_bytes: Callable[[int, int, int, int, int], int]  # From the dim, cells, queries, probes and k.
 
 
 class Routines(NamedTuple):
     encode: Callable[..., None]
-    scan: Routine
-    search_nearest: Routine
-    search_by_rule: Routine
+    scan: Routine[None]
+    search_nearest: Routine[int]
+    search_by_rule: Routine[int]
 
 
 _PROVEN = Routines(

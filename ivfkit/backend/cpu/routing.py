@@ -29,6 +29,7 @@ from ivfkit.backend.cpu.job import job_bytes, open_job
 from ivfkit.backend.cpu.records import Job, TableRecord, table_at
 from ivfkit.backend.cpu.screen import LOWER_STRIDE, SPAN_ROWS, TILE_QUERIES, bound_span
 from ivfkit.backend.cpu.simd import F32, Code, Value, Vector, address_of, emitted, floats, ints, longs, lowest_bit
+from ivfkit.backend.cpu.stored import rows_of
 from ivfkit.backend.table import BLOCK_ROWS
 
 TOGETHER = TILE_QUERIES
@@ -64,7 +65,7 @@ def _in_doubt(code: Code, keys: Value, scalars: Value, on_error: Value, on_lengt
 @inner
 def _settle_doubts(table: TableRecord, job: Job, q: int, terms: int, keys: int, work: int) -> None:
     on_error, on_length, least = floats(terms)[0], floats(terms)[1], floats(terms)[2]
-    count, cells = 0, np.int64(ints(table.sizes)[0])
+    count, cells = 0, rows_of(table)
     for first in range(0, cells, BLOCK_ROWS):
         mask = _in_doubt(keys + 4 * first, scalars_at(table, first), on_error, on_length, least)
         mask &= (1 << min(cells - first, BLOCK_ROWS)) - 1
@@ -80,7 +81,7 @@ def _settle_doubts(table: TableRecord, job: Job, q: int, terms: int, keys: int, 
 @inner
 def _estimate(table: TableRecord, job: Job, first: int, count: int, keys: int, work: int) -> None:
     """For one query, or for `TOGETHER`."""
-    cells = np.int64(ints(table.sizes)[0])
+    cells = rows_of(table)
     for i in range(count):
         record = longs(job.listed)[i] = job.coded + i * coded_bytes(table.dim)
         query, fields, terms = job.queries + 4 * (first + i) * table.dim, floats(record), floats(work + 16 * i)
@@ -109,13 +110,13 @@ def _estimate(table: TableRecord, job: Job, first: int, count: int, keys: int, w
 @inner
 def route(table: TableRecord, job: Job, first: int, count: int, keys: int, work: int) -> None:
     """For `count` of a job's queries, against the table of the centroids."""
-    cells, done = np.int64(ints(table.sizes)[0]), 0
+    cells, done = rows_of(table), 0
     if table.codec == FLOATS.number:
         dense.centroid_keys(table, job.queries + 4 * first * table.dim, count, keys, work)
         return
     job.ahead_bytes = 0
     while done < count:
-        some = np.int64(TOGETHER if count - done >= TOGETHER else 1)
+        some = TOGETHER if count - done >= TOGETHER else 1
         _estimate(table, job, first + done, some, keys + 4 * done * cells, work)
         done += some
 

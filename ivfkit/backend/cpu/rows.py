@@ -133,10 +133,8 @@ def encoder(name: str, code: Callable[[TableRecord, int, bool, int, bool, int, i
                 length = floats(table.norms)[slots[r]]
                 divide_by_norm(row, dim, length, unit)
                 row, is_zero = unit, length == 0
-            cell, is_new_cell = np.int64(cells[r]), r == 0 or cells[r] != cells[r - 1]
-            squares[r] = code(
-                table, row, is_zero, cell, is_new_cell, np.int64(positions[r]), unit + residual_bytes(dim)
-            )
+            cell, is_new_cell = cells[r] + 0, r == 0 or cells[r] != cells[r - 1]
+            squares[r] = code(table, row, is_zero, cell, is_new_cell, positions[r] + 0, unit + residual_bytes(dim))
             ints(table.slots)[positions[r]] = slots[r]
             if table.removed_at:  # A failed change may have left a mark here.
                 ints(table.removed_at)[positions[r]] = NEVER

@@ -23,6 +23,12 @@ def address_in(pages: int, row_type: int, slot: int, dim: int) -> int:
 
 
 @inner
+def rows_of(table: TableRecord) -> int:
+    """In a table of one cell."""
+    return ints(table.sizes)[0] + 0
+
+
+@inner
 def row_address(table: TableRecord, slot: int) -> int:
     return address_in(table.pages, np.int64(table.row_type), slot, np.int64(table.dim))
 

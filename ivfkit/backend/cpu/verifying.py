@@ -10,7 +10,7 @@ from ivfkit.backend.cpu.simd import floats, ints, longs, prefetch, prefetch_byte
 from ivfkit.backend.cpu.stored import row_address, row_bytes, widen_listed
 
 PREFETCHED_ROWS = 24
-_PREFETCHED_BYTES = 256  # Of a row. The hardware follows on from there.
+_PREFETCHED_BYTES = 512  # Of a row. The hardware follows on from there.
 
 
 @inner

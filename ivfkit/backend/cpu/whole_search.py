@@ -1,10 +1,12 @@
 """`Backend.search` on the CPU: worked out once for a table, an effort and a k, and then run for any queries."""
 
+import threading
+
 import numpy as np
 
 from ivfkit._core.arrays import Floats, Longs
 from ivfkit._core.spans import HasScratch
-from ivfkit.backend.base import Found
+from ivfkit.backend.base import Found, Shortcut
 from ivfkit.backend.cpu import threads
 from ivfkit.backend.cpu.costs import most_queries, scan_cost
 from ivfkit.backend.cpu.routines import ROUTINES
@@ -16,6 +18,14 @@ from ivfkit.backend.table import Table
 _USUAL_SHARE_PROBED = 16
 _BYTE, _FLOAT, _LONG = map(np.dtype, (np.uint8, np.float32, np.int64))
 _MOST_SHORT_QUERIES = 64
+_MOST_KEPT_BYTES = 4 << 20
+
+
+class _Scratch(threading.local):
+    memory = np.empty(0, _BYTE)
+
+
+_scratch = _Scratch()
 
 
 class WholeSearch:
@@ -28,7 +38,7 @@ class WholeSearch:
         else:
             self._routine, self._width = routines.search_nearest, effort
             self._given = (*tables, effort, sigmas_for_nprobe(effort, table.cells))
-        self._shape, self._short_bytes = (table.dim, table.cells), dict[int, int]()
+        self._shape = table.dim, table.cells
 
     def _work_bytes(self, count: int) -> int:
         return self._routine.work_bytes(*self._shape, count, self._width, self._k)
@@ -53,26 +63,28 @@ class WholeSearch:
             )
         return Found(keys, ids, scanned), min(fewest)
 
-    def __call__(self, queries: np.ndarray) -> tuple[Floats, Longs, Longs] | None:
-        """See `Backend.shortcut`. Every step here is a good part of a microsecond."""
-        if queries.ndim == 1:
-            queries = queries[None]
-        if (
-            queries.dtype is not _FLOAT
-            or queries.shape[1:] != self._shape[:1]
-            or not (flags := queries.flags).c_contiguous
-        ):
-            return None
-        size = self._short_bytes.get(count := len(queries)) or self._bytes_if_short(count)
-        if not size or not flags.aligned:
-            return None
-        shape, empty = (count, self._k), np.empty
-        found = empty(shape, _FLOAT), empty(shape, _LONG), empty(count, _LONG)
-        return found if self._routine.call(*self._given, queries, *found, empty(size, _BYTE)) >= self._k else None
+    def shortcut(self) -> Shortcut:
+        """Every step of it is a good part of a microsecond, since the scan has pushed Python out of the cache."""
+        search, given, k, row = self._routine.call.unchecked, self._given, self._k, (self._table.dim,)
+        empty, sizes = np.empty, dict[tuple[int, ...], tuple[int, int]]()
 
-    def _bytes_if_short(self, count: int) -> int:
-        if not 0 < count <= _MOST_SHORT_QUERIES or (
-            count > 1 and threads.is_worth_splitting(count * self._query_cost())
-        ):
-            return 0
-        return self._short_bytes.setdefault(count, self._work_bytes(count))
+        def few(queries: np.ndarray) -> tuple[Floats, Longs, Longs] | None:
+            if queries.shape == row:
+                queries = queries[None]
+            count, size = sizes.get(queries.shape) or self._size_if_short(queries.shape, sizes)
+            if not size or queries.dtype is not _FLOAT or not ((flags := queries.flags).c_contiguous and flags.aligned):
+                return None
+            if len(work := _scratch.memory) < size:
+                work = _scratch.memory = empty(size, _BYTE)
+            found = empty((count, k), _FLOAT), empty((count, k), _LONG), empty(count, _LONG)
+            return found if search(*given, queries, *found, work) >= k else None
+
+        return few
+
+    def _size_if_short(self, shape: tuple[int, ...], sizes: dict[tuple[int, ...], tuple[int, int]]) -> tuple[int, int]:
+        """The number of queries and the bytes of scratch memory, or zeros."""
+        count = shape[0] if shape[1:] == self._shape[:1] else 0
+        is_shared = count > 1 and threads.is_worth_splitting(count * self._query_cost())
+        if not 0 < count <= _MOST_SHORT_QUERIES or is_shared or self._work_bytes(count) > _MOST_KEPT_BYTES:
+            return 0, 0
+        return sizes.setdefault(shape, (count, self._work_bytes(count)))

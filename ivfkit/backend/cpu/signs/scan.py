@@ -19,7 +19,7 @@ from ivfkit.backend.table import BLOCK_ROWS
 _MOST_BLOCKS = 2048  # Whose floors are held at once.
 _ROOM = (_MOST_BLOCKS + 4) * BLOCK_ROWS
 _OWN_BYTES = -(-SHEET.itemsize // 64) * 64
-_LEAST_WAVE = 12
+_LEAST_WAVE, _BLOCKS_FOR_A_ROW_OF_A_WAVE = 11, 32
 _RAISED_BYTES = 16  # An id, its floor and its key.
 
 
@@ -124,7 +124,7 @@ def _sift(table: TableRecord, job: Job, sheet: Sheet, q: int, blocks: int) -> No
     """Measure every listed row whose floor is within the k-th key. Each wave lowers that key for the next."""
     for block in range(blocks, blocks + 4):
         pad(sheet.floors + block * WORD_BYTES)
-    wave = max(job.k, _LEAST_WAVE)
+    wave = max(job.k, _LEAST_WAVE, blocks // _BLOCKS_FOR_A_ROW_OF_A_WAVE)
     buckets = min(wave // BLOCK_ROWS * 2 + 2, (blocks + 1) & -2)
     deal(sheet.floors, blocks, sheet.spare, buckets)
     cut = min(kth_or_above(sheet.spare, buckets * BLOCK_ROWS, wave), _worst(job, q))
@@ -152,7 +152,7 @@ def scan_cells(
     for i in range(count):
         cell, key, query = ints(cells)[2 * i], floats(keys)[i], coded
         rows += ints(table.eligible)[cell]
-        left, start = np.int64(ints(table.sizes)[cell] if ints(table.eligible)[cell] else 0), ints(table.starts)[cell]
+        left, start = ints(table.sizes)[cell] if ints(table.eligible)[cell] else 0, ints(table.starts)[cell]
         is_own = key < least_key and left > 0
         if is_own:
             _write(table, sheet, coded, np.bool_(True), written, blocks)

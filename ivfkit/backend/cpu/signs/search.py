@@ -12,11 +12,20 @@ from ivfkit.backend.cpu import routing, scan
 from ivfkit.backend.cpu.choosing import Cells, list_first_round, list_second_round
 from ivfkit.backend.cpu.job import job_bytes, open_job
 from ivfkit.backend.cpu.records import Job, Sheet, TableRecord, rule_at, table_at
-from ivfkit.backend.cpu.search import NEAREST_ARGUMENTS, RULE_ARGUMENTS, clear, fewest, nearest_cells, own_bytes, prepared
+from ivfkit.backend.cpu.search import (
+    NEAREST_ARGUMENTS,
+    RULE_ARGUMENTS,
+    clear,
+    fewest,
+    nearest_cells,
+    own_bytes,
+    prepared,
+)
 from ivfkit.backend.cpu.shortlist import capacity_for
 from ivfkit.backend.cpu.signs.coding import CodedQuery
 from ivfkit.backend.cpu.signs.scan import code_for_all, open_sheet, scan_cells, sheet_bytes
-from ivfkit.backend.cpu.simd import address_of, longs
+from ivfkit.backend.cpu.simd import address_of, floats, longs
+from ivfkit.backend.cpu.stored import rows_of
 
 _ROUTED_AT_ONCE = 16
 
@@ -33,15 +42,6 @@ def _open(table: TableRecord, queries: int, keys: Floats, ids: Longs, scratch: i
     return job
 
 
-@inner
-def _scan_unmeasured(
-    table: TableRecord, job: Job, sheet: Sheet, q: int, coded: CodedQuery, cells: int, count: int, keys: int
-) -> int:
-    """`scan_cells`, where `keys` is only room for those of the cells."""
-    routing.measure_cells(table, table.origins, job.queries + 4 * q * table.dim, cells, count, keys, job.work)
-    return scan_cells(table, job, sheet, q, coded, cells, keys, count)
-
-
 def scan_bytes(dim: int, cells: int, count: int, width: int, k: int) -> int:
     return 4 * width + 32 + _shared_bytes(dim, k)
 
@@ -51,17 +51,25 @@ def scan_bytes(dim: int, cells: int, count: int, width: int, k: int) -> int:
     writes(types.float32, 2), writes(types.int64, 2), writes(types.int64), writes(types.uint8),
 )  # fmt: skip
 def scan_probes(
-    descriptor: int, sigmas: float, queries: Floats, probes: Longs, keys: Floats, ids: Longs, scanned: Longs, work: Array
+    descriptor: int,
+    sigmas: float,
+    queries: Floats,
+    probes: Longs,
+    keys: Floats,
+    ids: Longs,
+    scanned: Longs,
+    work: Array,
 ) -> None:
-    table, width = table_at(descriptor), probes.shape[1]
-    job = _open(table, address_of(queries), keys, ids, address_of(work) + 4 * width + 32)
+    table, width, cell_keys = table_at(descriptor), probes.shape[1], address_of(work)
+    job = _open(table, address_of(queries), keys, ids, cell_keys + 4 * width + 32)
     sheet = open_sheet(table, sigmas, job.rest)
     for q in range(len(queries)):
         cells, count = address_of(probes) + 8 * q * width, 0
         while count < width and longs(cells)[count] >= 0:
             count += 1
         coded = code_for_all(table, job, sheet, q)
-        scanned[q] = _scan_unmeasured(table, job, sheet, q, coded, cells, count, address_of(work))
+        routing.measure_cells(table, table.origins, job.queries + 4 * q * table.dim, cells, count, cell_keys, job.work)
+        scanned[q] = scan_cells(table, job, sheet, q, coded, cells, cell_keys, count)
 
 
 @lru_cache(64)
@@ -88,8 +96,19 @@ def search_nearest(
 
 
 @inner
+def _scan_routed(
+    table: TableRecord, job: Job, sheet: Sheet, q: int, coded: CodedQuery, seen: Cells, listed: int, count: int
+) -> int:
+    """The routing keys err far less than the signs do, so they stand for the cells' own."""
+    keys = listed + 8 * count
+    for i in range(count):
+        floats(keys)[i] = floats(seen.keys)[longs(listed)[i] >> 32]
+    return scan_cells(table, job, sheet, q, coded, listed + 4, keys, count)
+
+
+@inner
 def _rule_own_bytes(dim: int, cells: int, count: int) -> int:
-    """Unit vectors, listed cells, their scores and then their keys, and the routing keys."""
+    """Unit vectors, listed cells, their scores, and the routing keys."""
     return 4 * count * dim + 12 * cells + 256 + 4 * cells * min(count, _ROUTED_AT_ONCE)
 
 
@@ -100,10 +119,17 @@ def rule_bytes(dim: int, cells: int, count: int, _: int, k: int) -> int:
 
 @entry(*RULE_ARGUMENTS)
 def search_by_rule(
-    centroids: int, cells: int, rule_address: int, queries: Floats, keys: Floats, ids: Longs, scanned: Longs, work: Array
+    centroids: int,
+    cells: int,
+    rule_address: int,
+    queries: Floats,
+    keys: Floats,
+    ids: Longs,
+    scanned: Longs,
+    work: Array,
 ) -> int:
     table, rule, (count, dim) = table_at(cells), rule_at(rule_address), queries.shape
-    rows, number = prepared(table, address_of(queries), count, address_of(work)), np.int64(table.cells)
+    rows, number = prepared(table, address_of(queries), count, address_of(work)), rows_of(table_at(centroids))
     if not rows:
         return REFUSED
     listed, spare = address_of(work) + 4 * count * dim, address_of(work) + _rule_own_bytes(dim, number, count)
@@ -116,7 +142,7 @@ def search_by_rule(
             routing.route(table_at(centroids), job, q, min(_ROUTED_AT_ONCE, count - q), routed, spare)
         seen = Cells(number, routed + 4 * (q % _ROUTED_AT_ONCE) * number, table.eligible)
         coded, (last, total) = code_for_all(table, job, sheet, q), list_first_round(rule, seen, q, scores, listed)
-        scanned[q] = _scan_unmeasured(table, job, sheet, q, coded, listed + 4, total, scores)
+        scanned[q] = _scan_routed(table, job, sheet, q, coded, seen, listed, total)
         total = list_second_round(table, job, rule, seen, q, last, scores, listed)
-        scanned[q] += _scan_unmeasured(table, job, sheet, q, coded, listed + 4, total, scores)
+        scanned[q] += _scan_routed(table, job, sheet, q, coded, seen, listed, total)
     return fewest(scanned)
