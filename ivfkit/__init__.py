@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     from ivfkit.estimators.kmeans import KMeans
     from ivfkit.estimators.minibatch import MiniBatchKMeans
     from ivfkit.estimators.neighbors import KNeighborsTransformer
-    from ivfkit.index.building import build, from_faiss, load, train_centroids
+    from ivfkit.index.building import build, from_faiss, load, open, train_centroids
     from ivfkit.index.health import HealthReport
     from ivfkit.index.ivf_index import IVFIndex
+    from ivfkit.io.metadata import read_metadata
     from ivfkit.io.vectors import read_vectors
     from ivfkit.search.results import RadiusResult, RecallCurve, SearchResult
     from ivfkit.search.selection import Selection
@@ -32,13 +33,16 @@ _MODULES = {
     "build": "index.building",
     "from_faiss": "index.building",
     "load": "index.building",
+    "open": "index.building",
+    "read_metadata": "io.metadata",
     "read_vectors": "io.vectors",
     "train_centroids": "index.building",
 }
 
 __all__ = [
     "DeviceError", "HealthReport", "IVFIndex", "KMeans", "KNeighborsTransformer", "MiniBatchKMeans", "RadiusResult",
-    "RecallCurve", "SearchResult", "Selection", "build", "from_faiss", "load", "read_vectors", "train_centroids",
+    "RecallCurve", "SearchResult", "Selection", "build", "from_faiss", "load", "open", "read_metadata", "read_vectors",
+    "train_centroids",
 ]  # fmt: skip
 
 

@@ -84,6 +84,7 @@ pair_second_round(Table table, Pairs pairs, Rule rule, const float* queries, con
 
   const long long rows = sum_of_cells(table, [&](int cell, long long size) { return wanted(cell) ? size : 0; });
   const bool fits = list_cells(table, pairs, wanted) <= pairs.width && last == last;
-  if (threadIdx.x == 0 && scanned[blockIdx.x] >= 0) scanned[blockIdx.x] = fits ? scanned[blockIdx.x] + rows : TOO_WIDE;
+  if (threadIdx.x == 0 && !table.more && scanned[blockIdx.x] >= 0)
+    scanned[blockIdx.x] = fits ? scanned[blockIdx.x] + rows : TOO_WIDE;
   pair_query(table, pairs, queries, keys);
 }

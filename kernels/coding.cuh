@@ -19,10 +19,7 @@ class StoredRow {
     return divide_ ? divided(value, norm_) : value;
   }
 
-  __device__ __forceinline__ void take_position(int position) const {
-    table_.slots[position] = slot_;
-    if (table_.removed_at) table_.removed_at[position] = NEVER;  // A failed change may have left a mark here.
-  }
+  __device__ __forceinline__ void take_position(int position) const { table_.slots[position] = slot_; }
 
  private:
   const Table& table_;

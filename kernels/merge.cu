@@ -45,7 +45,6 @@ merge_blocks(Table table, Pairs pairs, const float* queries, const float* given,
   const bool is_cut = SIGNS && !is_cutting;
   const float cut = is_cut ? __int_as_float((int)cuts[2 * number]) : infinity();
 
-  // Any test of a single row, such as a query's own filter, belongs here.
   const auto open_block = [&](int index, float above, float up_to) {
     if (SIGNS && bounds[index] > cut) return;
     const int pair = pairs.pair_at(number, index), cell = pairs.cell(pair);
@@ -57,7 +56,7 @@ merge_blocks(Table table, Pairs pairs, const float* queries, const float* given,
       const float bound = fmaxf(e ? two.y : two.x, bounds[index]);
       const int row = 2 * team_lane() + e, position = block * BLOCK_ROWS + row;
       if (above < bound && bound <= up_to && in_cell * BLOCK_ROWS + row < table.sizes[cell] &&
-          !table.is_removed(position)) {
+          !table.is_hidden(block, row)) {
         const int place = survivors.claim();
         best.memory.spare[place] = table.slots[position];
         if (SIGNS) best.memory.spare[FLOORS_AT + place] = __float_as_int(bound);

@@ -257,7 +257,7 @@ def test_replacing_one_id_many_times_keeps_lookups_short():
     for step in range(6000):
         index.upsert(rows[step], [7])
         if step % 200 == 199:
-            empty = np.flatnonzero(index._state.storage._filing.ledger.buckets == -1)
+            empty = np.flatnonzero(index._state.storage.filing.ledger.buckets == -1)
             longest = max(longest, np.diff(empty).max())
     assert longest < 6000  # Keeping every version would give about 15,000.
     np.testing.assert_array_equal(index.get(range(9)), rows[[*range(7), 5999, 8]])
@@ -269,4 +269,4 @@ def test_a_refused_batch_leaves_no_names():
     for change in (index.add, index.upsert):
         with pytest.raises(ValueError, match="NaN"):
             change(rows, [f"row {number}" for number in range(len(rows))])
-    assert list(map(len, index._state.id_map.names)) == [2, 2]
+    assert list(map(len, index._state.id_map.names)) == [2, 2, 0]

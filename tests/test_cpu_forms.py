@@ -61,7 +61,7 @@ LINUX_ARM, APPLE = "aarch64-unknown-linux-gnu", "arm64-apple-darwin23.0.0"
         (LINUX_ARM, "neoverse-n1", "+neon", dot.Sdot(), "\tsdot"),
         (LINUX_ARM, "neoverse-v1", "+neon,+sve", dot.Usdot(), "\tusdot"),
         (LINUX_ARM, "generic", "+dotprod", dot.Sdot(), "\tsdot"),
-        (LINUX_ARM, "cortex-a72", "+neon", dot.Portable(), "mul"),
+        (LINUX_ARM, "cortex-a72", "+neon", dot.Neon(), "mul"),
         (APPLE, "apple-m1", "", dot.Sdot(), "\tsdot"),
         (APPLE, "apple-m2", "", dot.Usdot(), "\tusdot"),
     ],

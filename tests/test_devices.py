@@ -147,7 +147,7 @@ def test_a_search_for_a_recall_waits_once(on_gpu):
     (on_cpu := on_gpu[1].to("cpu")).search(queries := normal(50, 40, 1))
     index = on_cpu.to("cuda")
     index.search(queries)
-    assert [counted(index.search, queries)[name] for name in ("launches", "waits")] == [7, 1]
+    assert [counted(index.search, queries)[name] for name in ("launches", "waits")] == [8, 1]
 
 
 def test_host_queries_go_up_in_pieces_under_the_one_wait(on_gpu, monkeypatch):

@@ -1,6 +1,7 @@
 """On a real cluster of worker processes, on loopback."""
 
 import os
+import shutil
 import signal
 import threading
 import time
@@ -14,7 +15,8 @@ from distributed import Client, LocalCluster
 
 import ivfkit
 from ivfkit.distributed import LostWorkerError, PausedWorkerError
-from tests.reference import METRICS, assert_same, blobs, normal
+from tests.reference import METRICS, X, assert_same, blobs, normal
+from tests.test_metadata import Model
 
 ROWS, QUERIES = np.round(blobs(6000, 12, 20, spread=2)), np.round(blobs(40, 12, 20, spread=2))  # With ties.
 CHUNKS = ((1000, 0, 37, 3963, 1000), (5, 7))
@@ -172,6 +174,31 @@ def test_a_folder_of_format_1_still_opens(client):
     assert len(index) == 119 and index.search([5, 5, 2, 1], 2, nprobe=1).ids.tolist() == [[8, 12]]
 
 
+def test_saving_over_a_folder_of_format_1(client, tmp_path):
+    shutil.copytree(Path(__file__).parent / "data/sharded-1", tmp_path, dirs_exist_ok=True)
+    ivfkit.distributed.load(tmp_path).save(tmp_path)
+    assert len(ivfkit.open(tmp_path, "a")) == 119 and not list(tmp_path.glob("*shard*"))
+
+
+def test_filters_follow_the_model_from_one_machine_to_a_cluster_and_back(client, tmp_path):
+    model = Model(5)
+    ivfkit.IVFIndex(X[:7], bits=1).save(tmp_path, folder=True)
+    with ivfkit.open(tmp_path, "a") as index:
+        for _ in range(6):
+            model.change(index)
+    index = ivfkit.distributed.load(tmp_path)
+    for step in range(10):
+        if step % 5 == 0:
+            model.check(index, 2)
+        model.change(index)
+    index.save(tmp_path)
+    model.check(ivfkit.open(tmp_path))
+    built = ivfkit.distributed.build(da.from_array(ROWS, CHUNKS), metadata={"n": [str(n % 9) for n in range(6000)]})
+    assert (built.search(QUERIES, where={"n": "4"}).ids % 9 == 4).all()
+    with pytest.raises(ValueError, match="cannot adapt"):
+        ivfkit.distributed.build(ROWS, adapt=True)
+
+
 def test_ids_in_a_dask_array(client):
     ids = da.arange(6000, chunks=700) * 2
     index = ivfkit.distributed.build(da.from_array(ROWS, CHUNKS), ids)
@@ -186,8 +213,9 @@ def test_a_folder_loads_on_any_number_of_workers(client, tmp_path):
     index.remove(["n1"])
     index.tune(ROWS[:200] + 1)
     index.save(tmp_path)
-    files = sorted(tmp_path.glob("*shard*.ivf"))
-    assert [len(ivfkit.load(file)) for file in files] == index.shard_sizes
+    files = sorted(tmp_path.glob("rows-*.ivf"))
+    assert len(files) == 2
+    assert_same(answers(ivfkit.open(tmp_path), ["n0", "n1"]), answers(index, ["n0", "n1"]))
     for workers in (1, 3):
         with start(workers) as other, other.cluster:
             loaded = ivfkit.distributed.load(tmp_path, client=other)
@@ -262,3 +290,20 @@ def test_a_worker_killed_during_searches_never_gives_a_partial_answer(client):
     for call in (lambda: index.search(QUERIES), lambda: index.add(QUERIES), lambda: index.get([1]), index.health):
         with pytest.raises(LostWorkerError, match=r"shard \d"):
             call()
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_a_lost_shard_is_opened_again_only_if_that_loses_nothing(client, tmp_path, is_changed):
+    index = ivfkit.distributed.build(da.from_array(ROWS, CHUNKS), bits=1)
+    index.save(tmp_path)
+    if is_changed:
+        index.remove([0, 5999, 3000])
+    selection = index.select(range(200_000))
+    expected = index.search_exact(QUERIES, allow=selection)
+    kill_a_worker(client).join()
+    if is_changed:
+        with pytest.raises(LostWorkerError, match="not saved as it was"):
+            index.search_exact(QUERIES)
+    else:
+        assert_same(index.search_exact(QUERIES, allow=selection), expected)
+        assert index.add(QUERIES)[-1] == len(index) - 1 == 6039

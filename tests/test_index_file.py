@@ -4,7 +4,6 @@ import json
 import os
 import resource
 import tracemalloc
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +11,7 @@ import pytest
 import safetensors.numpy
 
 import ivfkit
-from ivfkit.index import saving
-from ivfkit.persistence import index_file
+from ivfkit.persistence.tensor_file import TensorFile, write_tensors
 from ivfkit.search import calibration
 from tests.reference import X, assert_same, normal, run_python
 
@@ -53,7 +51,7 @@ def test_format_1_still_opens(device):
 def test_the_file_is_plain_safetensors_with_ordinary_permissions(path):
     tensors = safetensors.numpy.load_file(path)
     np.testing.assert_array_equal(tensors["rows"], X[tensors["ids"]])
-    assert tensors["checksum"].view("<u4") == zlib.crc32(path.read_bytes()[:-4])
+    assert len(tensors["checksums"]) == path.stat().st_size // (4096 + 8)
     path.with_name("other").touch()
     assert path.stat().st_mode == path.with_name("other").stat().st_mode
     path.chmod(0o640)
@@ -98,14 +96,26 @@ def test_huge_claims_and_newer_formats_are_refused_at_once(path):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("cells", 10**6), ("cells", -1), ("ids", 1), ("ids", -5), ("centroids", np.nan)]
+    ("name", "value"),
+    [
+        ("sizes", 10**6),
+        ("sizes", -1),
+        ("ids", 10**6),
+        ("ids", -5),
+        ("centroids", np.nan),
+        ("slots", 10**6),
+        ("sorted_slots", -1),
+    ],
 )
 def test_a_valid_checksum_does_not_excuse_bad_structure(device, path, name, value):
-    taken = saving.take(ivfkit.load(path)._state)
-    taken.tensors[name][0] = value
-    index_file.write(taken, path)
-    with pytest.raises(ValueError, match="damaged"):
-        ivfkit.load(path, device=device)
+    file = TensorFile(path)
+    tensors = {each: file.read(each).copy() for each in file.shapes if not each.startswith(("gap.", "checksums"))}
+    tensors[name][0] = value
+    write_tensors(path, file.header, tensors)
+    for read in (ivfkit.load, ivfkit.open):
+        with pytest.raises(ValueError, match="damaged"):
+            index = read(path, device=device)
+            index.search_exact(X[:2], 300), index.get([f"row {n}" for n in range(300)])
 
 
 def test_a_full_disk_leaves_the_earlier_file(path):

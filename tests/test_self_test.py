@@ -39,7 +39,7 @@ def test_every_variant_passes_on_cuda(tile, key):
 def test_it_reaches_every_kernel(emulator, monkeypatch):
     launched = set()
     skip_launches(monkeypatch, lambda kernels, name: launched.add(name))
-    CudaBackend(sys.modules["cupy"], 0, 90).prepare(40, L2)
+    CudaBackend(sys.modules["cupy"], 0, 90).prepare(40, L2, 1)
     assert launched == set(KERNELS)
 
 
@@ -62,7 +62,7 @@ MISTAKES = {
 def test_it_catches_a_mistake_in(emulator, monkeypatch, file):
     monkeypatch.setattr(launch, "kernel_source", lambda *which: source.kernel_source(*which).replace(*MISTAKES[file]))
     with pytest.raises(ivfkit.DeviceError, match="wrong answer"):
-        CudaBackend(emulator, 0, 90).prepare(40, L2)
+        CudaBackend(emulator, 0, 90).prepare(40, L2, 1 if "sign" in file else 8)
 
 
 def _answers(index):

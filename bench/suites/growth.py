@@ -8,7 +8,7 @@ import numpy as np
 import ivfkit
 from bench.datasets import generated
 from bench.measure import race, report, seconds, timed
-from ivfkit.training.cells import sample_size
+from ivfkit.training.cells import plan
 
 DATA = ()
 _DIM, _NPROBE = 64, 16
@@ -26,7 +26,7 @@ def _figures(base: np.ndarray, queries: np.ndarray) -> dict[str, tuple[float, fl
     compared = index.search(queries, nprobe=_NPROBE).rows_scanned.mean() + index.nlist
     exactly = index.search_exact(queries[:200]).rows_scanned.mean()
     figures = {
-        "train": (training, sample_size(rows, index.nlist) * index.nlist),
+        "train": (training, plan(index.nlist, rows, index.dim, 8).training_rows * index.nlist),
         "add": (adding, rows * index.nlist),
         "search, batch 10,000": (*race(lambda: index.search(queries, nprobe=_NPROBE)), compared),
         "search, singly": (*race(lambda: [index.search(query, nprobe=_NPROBE) for query in queries[:2000]]), compared),

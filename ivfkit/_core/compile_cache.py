@@ -25,7 +25,14 @@ from numba.misc.appdirs import AppDirs
 
 _PACKAGE = Path(__file__).parents[1]
 # Every module with compiled code, and all that those import. A test follows the imports.
-_SOURCES = ("_core/*.py", "backend/*.py", "backend/cpu/**/*.py", "storage/ledger.py")
+_SOURCES = (
+    "_core/*.py",
+    "backend/*.py",
+    "backend/cpu/**/*.py",
+    "metadata/*.py",
+    "storage/ledger.py",
+    "storage/masks.py",
+)
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 

@@ -60,6 +60,8 @@ class Backend(TableBackend, Protocol):
     name: str
     scratch_bytes: int  # Batches are split so that their working arrays stay near this size.
     work_between_waits: int  # How many multiplications are worth queuing before waiting for their outcome.
+    checks_pages: bool  # Whether it can scan a mapped table, checking each page as it comes to it.
+    reads_any_host_memory: bool  # Whether a page of rows may lie in a mapped file.
 
     def activate(self) -> AbstractContextManager[object]:
         """The context in which every other call is made."""
@@ -69,6 +71,12 @@ class Backend(TableBackend, Protocol):
 
     def spare_bytes(self) -> int:
         """How much memory may go to keeping converted input between passes."""
+
+    def has_room(self, size: int) -> bool:
+        """Whether the device can take this many more bytes, and still work."""
+
+    def host_zeros(self, shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
+        """Memory on the host in which a page of rows may lie."""
 
     def magnitudes(self, rows: Array) -> tuple[float, float]:
         """The largest magnitude (NaN if there is one) and the smallest above zero (else inf)."""

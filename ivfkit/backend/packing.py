@@ -113,7 +113,7 @@ class Centroids:
         """The vectors as stored rows, whose ids are their numbers."""
         backend, values = self.backend, self.values
         numbers = backend.xp.arange(len(values), dtype=np.int64)
-        return RowSource(RowType.FLOAT32, backend.asarray(page_addresses(values)), None, numbers, values)
+        return RowSource(RowType.FLOAT32, backend.asarray(page_addresses(values)), None, numbers, (values,))
 
     def first(self, queries: Floats, count: int) -> Longs:
         """The numbers of each query's best `count` centroids, in order."""

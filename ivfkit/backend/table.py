@@ -12,17 +12,19 @@ Signs have a layout of their own, in signs.py.
 Every CPU and GPU writes the same bits. The scale is the least that keeps each code within 127, and that keeps
 each half of a run, the first or the last two bytes of each of 16 words, within a length of 240.
 
-`bases[p]` is the row's own share of a distance, or infinity where a filter excludes it.
+`bases[p]` is the row's own share of a distance.
 `slots[p]` leads to the row, which lives at row `slot % 64` of `pages[slot // 64]`.
 
 Tables of several versions share these arrays, and a change writes to them while older ones are being searched. So a
-position counts only if it is within its cell's size, and if `removed_at[p]` is above the table's version.
+position counts only if it is within its cell's size. It must also not be hidden, by a removal or a filter: that is
+bit `p % 16` of `hidden[p // 16]`.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -37,15 +39,14 @@ PAGE_ROWS = 64
 RUN_WORDS = 16
 LONGEST_HALF_RUN = 240
 SPARE_BLOCKS = 1  # A wide tile may read, and ignore, this far past the last cell.
-NEVER = 2**31 - 1  # The version at which a row that is present was removed.
 _CACHE_LINE = 64
 
 # Mirrored by `struct Table` in kernels/table.cuh.
 DESCRIPTOR = np.dtype(
     [(name, np.int64) for name in ("origins", "starts", "sizes", "eligible")]
-    + [(name, np.int64) for name in ("codes", "bases", "slots", "removed_at", "pages", "norms", "ids", "frame")]
-    + [(name, np.int32) for name in ("cells", "dim", "words", "codec", "key", "block_bytes", "row_type")]
-    + [(name, np.int32) for name in ("version", "is_masked")]
+    + [(name, np.int64) for name in ("codes", "bases", "slots", "hidden", "pages", "norms", "ids", "frame")]
+    + [(name, np.int64) for name in ("more", "guard", "admitted")]
+    + [(name, np.int32) for name in ("cells", "dim", "words", "codec", "key", "block_bytes", "row_type", "slot_count")]
     + [(name, np.float32) for name in ("margin", "length_floor")],
     align=True,
 )
@@ -57,6 +58,18 @@ def blocks_for(rows: _Count) -> _Count:
     return (rows + (BLOCK_ROWS - 1)) // BLOCK_ROWS
 
 
+class PageGuard(Protocol):
+    """Of a mapped file, whose bytes must be checked before they are used. Only the CPU reads through one."""
+
+    address: int
+
+    def check_items(self, array: np.ndarray, numbers: np.ndarray) -> None: ...
+
+    def checked(self, array: np.ndarray) -> np.ndarray: ...
+
+    def raise_if_damaged(self) -> None: ...
+
+
 @dataclass(frozen=True, eq=False)
 class RowSource:
     """Where survivors are read. A page is any memory that the device can address."""
@@ -65,7 +78,14 @@ class RowSource:
     pages: Longs
     norms: Floats | None  # By slot: divides each row before use.
     ids: Longs  # By slot.
-    owner: object  # Keeps the memory behind `pages` alive.
+    slabs: tuple[Array, ...]  # The memory behind `pages`.
+    guard: PageGuard | None = None  # For one mapped slab, with its ids and norms.
+
+    def check(self, slots: np.ndarray) -> None:
+        if self.guard:
+            for array in (*self.slabs, self.ids, self.norms):
+                if array is not None:
+                    self.guard.check_items(array, slots)
 
     @cached
     def addresses(self) -> tuple[int, ...]:
@@ -76,20 +96,20 @@ class RowSource:
 class Blocks:
     codec: Codec
     codes: Ints  # (blocks, words and scalars, 16)
-    bases: Floats  # By position, like the next two.
+    bases: Floats  # By position, like the next.
     slots: Ints | None
-    removed_at: Ints | None = None
+    admitted: np.ndarray | None = None  # If they are mapped: a byte for each cell, set once it has been checked.
 
     @classmethod
-    def empty(cls, xp: Namespace, codec: Codec, count: int, dim: int, removable: bool = False) -> Blocks:
+    def empty(cls, xp: Namespace, codec: Codec, count: int, dim: int) -> Blocks:
         count += SPARE_BLOCKS
         codes = aligned_zeros(xp, (count, codec.block_words(dim), BLOCK_ROWS), np.dtype(np.int32))
         bases, slots = xp.full(count * BLOCK_ROWS, np.inf, np.float32), xp.zeros(count * BLOCK_ROWS, np.int32)
-        return cls(codec, codes, bases, slots, xp.full(len(slots), NEVER, np.int32) if removable else None)
+        return cls(codec, codes, bases, slots)
 
     @property
     def arrays(self) -> tuple[Array | None, ...]:
-        return self.codes, self.bases, self.slots, self.removed_at
+        return self.codes, self.bases, self.slots
 
     @cached
     def addresses(self) -> tuple[int, ...]:
@@ -101,7 +121,7 @@ class CellSpans(NamedTuple):
 
     starts: Ints | None  # First block.
     sizes: Ints | None  # Positions in use.
-    eligible: Ints | None  # Positions that a search may return.
+    eligible: Ints | None  # Rows that a search may return, in this layer and all that are searched with it.
     host_sizes: np.ndarray
 
 
@@ -112,9 +132,19 @@ class Table:
     spans: CellSpans
     blocks: Blocks
     source: RowSource | None
-    version: int = 0  # At 0, no row has been removed.
     frame: Floats | None = None  # For signs.
-    is_masked: bool = False  # Whether a filter has made any base infinite.
+    hidden: Array | None = None  # uint16, of `mask_length`
+    more: Table | None = None  # Another layer of the same cells, which is scanned after this one.
+
+    @property
+    def layers(self) -> tuple[Table, ...]:
+        return (self, *self.more.layers) if self.more else (self,)
+
+    def raise_if_damaged(self) -> None:
+        if self.source and self.source.guard:
+            self.source.guard.raise_if_damaged()
+        if self.more:
+            self.more.raise_if_damaged()
 
     @property
     def dim(self) -> int:
@@ -139,12 +169,14 @@ class Table:
     def descriptor(self) -> np.ndarray:
         """The table as one host record of addresses and sizes."""
         dim, codec, source = self.dim, self.blocks.codec, self.source
-        addresses = (*map(address, (self.origins, *self.spans[:3])), *self.blocks.addresses)
+        addresses = (*map(address, (self.origins, *self.spans[:3])), *self.blocks.addresses, address(self.hidden))
         addresses += (*(source.addresses if source else (0, 0, 0)), address(self.frame))
+        addresses += (self.more.descriptor_address if self.more else 0,)
+        addresses += (source.guard.address if source and source.guard else 0, address(self.blocks.admitted))
         block_bytes = codec.block_words(dim) * BLOCK_ROWS * 4
         shape = (self.cells, dim, codec.words(dim), codec.number, self.key, block_bytes)
         margins = (rounding.relative_margin(dim), rounding.length_floor(dim))
-        rows = (source.row_type if source else 0, self.version, self.is_masked)
+        rows = (source.row_type, len(source.ids)) if source else (0, 0)
         return np.array([(*addresses, *shape, *rows, *margins)], DESCRIPTOR)
 
     @cached
@@ -157,9 +189,14 @@ class Table:
         return address(self.descriptor)
 
 
+def mask_length(blocks: int) -> int:
+    """So that 64 bits can be read from any block on."""
+    return (blocks + 7) & -4
+
+
 def aligned_zeros(xp: Namespace, shape: tuple[int, ...], dtype: np.dtype) -> Array:
     """Zeros that start on a cache line."""
-    size = int(np.prod(shape)) * dtype.itemsize
+    size = math.prod(shape) * dtype.itemsize
     memory = xp.zeros(size + _CACHE_LINE, np.uint8)
     start = -address(memory) % _CACHE_LINE
     return memory[start : start + size].view(dtype).reshape(shape)

@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 import ivfkit
 from ivfkit._core.printable import printable
-from ivfkit.cli.source import Source
+from ivfkit.cli.source import Asked, Settings, Source
 
 app = typer.Typer(
     help="Cluster vectors and search them, on a GPU or the CPU.",
@@ -25,11 +25,13 @@ app = typer.Typer(
 Vectors = Annotated[
     Path, Argument(help="A file such as npy, HDF5, Parquet, CSV or JSON Lines; a folder; or a quoted glob.")
 ]
-Index = Annotated[Path, Argument(help="A saved index.")]
+Index = Annotated[Path, Argument(help="A saved index: a file or a folder.")]
 Columns = Annotated[str | None, Option(help="The vector's columns in a table, such as a,b,c or e0:e99.")]
 Member = Annotated[str | None, Option(help="The array or column to read, where the file holds several.")]
 IdColumn = Annotated[str | None, Option(help="The column that holds ids: its name, or its number from 0.")]
 Header = Annotated[bool | None, Option(help="Whether a text file starts with column names.", show_default=False)]
+Keep = Annotated[str | None, Option(help="Columns of the table to store as metadata, such as tenant,year.")]
+Where = Annotated[str | None, Option(help="""A filter on the metadata, as JSON such as '{"year": {"$gte": 2020}}'.""")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Nlist = Annotated[int | None, Option(help="Cells. By default, about the square root of the rows; more with --bits 1.")]
 Bits = Annotated[
@@ -83,7 +85,12 @@ def build(
     nlist: Nlist = None,
     metric: Annotated[str | None, Option(help="l2, cosine or ip. By default l2, or what an HDF5 file names.")] = None,
     bits: Bits = 8,
+    folder: Annotated[
+        bool, Option("--folder", help="Build a folder, so that the rows need not fit in memory.")
+    ] = False,
+    adapt: Annotated[bool, Option("--adapt", help="Let later changes split and merge cells.")] = False,
     seed: Seed = 0,
+    keep: Keep = None,
     columns: Columns = None,
     member: Member = None,
     id_column: IdColumn = None,
@@ -92,12 +99,11 @@ def build(
     as_json: Json = False,
 ) -> None:
     """Train an index on a file of vectors, and save it."""
-    _show(
-        _actions().build(
-            Source(vectors, columns, member, id_column, header), output, nlist, metric, bits, seed, device
-        ),
-        as_json,
+    source, settings = (
+        Source(vectors, columns, member, id_column, header, keep),
+        Settings(nlist, metric, bits, adapt, seed),
     )
+    _show(_actions().build(source, output, folder, settings, device), as_json)
 
 
 @app.command("import")
@@ -118,6 +124,7 @@ def add(
     index: Index,
     vectors: Vectors,
     upsert: Annotated[bool, Option("--upsert", help="Replace the rows of present ids.")] = False,
+    keep: Keep = None,
     columns: Columns = None,
     member: Member = None,
     id_column: IdColumn = None,
@@ -126,7 +133,7 @@ def add(
     as_json: Json = False,
 ) -> None:
     """Add vectors to a saved index."""
-    _show(_actions().add(index, Source(vectors, columns, member, id_column, header), upsert, device), as_json)
+    _show(_actions().add(index, Source(vectors, columns, member, id_column, header, keep), upsert, device), as_json)
 
 
 @app.command()
@@ -134,17 +141,30 @@ def remove(
     index: Index,
     ids: Annotated[list[str] | None, Argument(help="The ids to remove.")] = None,
     ids_file: Annotated[Path | None, Option(help="More ids: a .npy array, or text with one on each line.")] = None,
+    where: Where = None,
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
-    """Remove ids from a saved index."""
-    _show(_actions().remove(index, ids or [], ids_file, device), as_json)
+    """Remove rows from a saved index, by id or by a filter."""
+    _show(_actions().remove(index, ids or [], ids_file, where, device), as_json)
 
 
 @app.command()
 def retrain(index: Index, nlist: Nlist = None, seed: Seed = 0, device: Device = "auto", as_json: Json = False) -> None:
     """Train new centroids on a saved index's own rows."""
     _show(_actions().retrain(index, nlist, seed, device), as_json)
+
+
+@app.command()
+def compact(index: Index, device: Device = "auto", as_json: Json = False) -> None:
+    """Rewrite a folder's rows as one file, without the removed ones."""
+    _show(_actions().compact(index, device), as_json)
+
+
+@app.command()
+def verify(index: Index, as_json: Json = False) -> None:
+    """Check every byte of a saved index."""
+    _show(_actions().verify(index), as_json)
 
 
 @app.command()
@@ -156,6 +176,8 @@ def search(
     recall: Annotated[float | None, Option(help="The recall to reach. The default is 0.95.")] = None,
     nprobe: Annotated[int | None, Option(help="Cells to scan.")] = None,
     exact: Annotated[bool, Option("--exact", help="Find the true neighbours.")] = False,
+    where: Where = None,
+    keep: Annotated[str | None, Option(help="Stored columns to write beside each result, in .csv or .parquet.")] = None,
     columns: Columns = None,
     member: Member = None,
     id_column: IdColumn = None,
@@ -167,7 +189,10 @@ def search(
     if (recall is not None) + (nprobe is not None) + exact > 1:
         raise ValueError("give only one of --recall, --nprobe and --exact")
     source = Source(queries, columns, member, id_column, header)
-    _show(_actions().search(index, source, output, k, nprobe, 1.0 if exact else recall, device), as_json)
+    _show(
+        _actions().search(index, source, output, Asked(k, nprobe, 1.0 if exact else recall, where, keep), device),
+        as_json,
+    )
 
 
 @app.command("eval")

@@ -1,4 +1,4 @@
-"""Where a command's vectors are."""
+"""The groups of options that commands share."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -10,3 +10,24 @@ class Source(NamedTuple):
     member: str | None
     id_column: str | None
     header: bool | None
+    keep: str | None = None
+
+
+class Settings(NamedTuple):
+    nlist: int | None
+    metric: str | None
+    bits: int
+    adapt: bool
+    seed: int
+
+
+class Asked(NamedTuple):
+    k: int
+    nprobe: int | None
+    recall: float | None
+    where: str | None
+    keep: str | None
+
+
+def listed(names: str | None) -> list[str] | None:
+    return None if names is None else [name.strip() for name in names.split(",")]

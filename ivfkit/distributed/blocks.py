@@ -1,6 +1,6 @@
 """Dask arrays as runs of whole rows."""
 
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import dask.array as da
 import numpy as np
@@ -8,6 +8,15 @@ from dask.delayed import Delayed
 
 from ivfkit._core.arrays import Array
 from ivfkit.inputs.rows import Rows
+
+_Hidden = TypeVar("_Hidden")
+
+
+class Opaque(Generic[_Hidden]):
+    """Hides a value from Dask, which would search it for tasks and rebuild its tuples."""
+
+    def __init__(self, value: _Hidden) -> None:
+        self.value = value
 
 
 class Block(NamedTuple):

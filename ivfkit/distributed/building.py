@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import dask
 import dask.array as da
@@ -21,12 +22,14 @@ from ivfkit.backend.cpu.backend import CpuBackend
 from ivfkit.distributed import folder
 from ivfkit.distributed.blocks import Block, blocks_of, row_blocks, rows_at
 from ivfkit.distributed.index import ShardedIndex
-from ivfkit.distributed.shards import Shards
+from ivfkit.distributed.shards import Shards, Upload
 from ivfkit.distributed.storage import ShardedStorage, add_blocks, train_on
-from ivfkit.distributed.waiting import LostWorkerError, compute
+from ivfkit.distributed.waiting import LostWorkerError, compute, gather
 from ivfkit.index.state import IndexState
 from ivfkit.inputs.rows import Rows, check_scale
 from ivfkit.inputs.tables import frame_ids
+from ivfkit.metadata import schema as schemas
+from ivfkit.metadata.given import Metadata, parse_columns
 from ivfkit.storage.ids import IdMap, Ids, check_new, parse_ids
 from ivfkit.storage.partition import Partition
 from ivfkit.training import cells
@@ -38,12 +41,10 @@ def _client_backend() -> Backend:
     return backend
 
 
-def _shards(client: Client, device: str) -> Shards:
-    client = client or distributed.get_client()
-    addresses = sorted(client.nthreads())
-    if not addresses:
+def _workers(client: Client) -> list[str]:
+    if not (addresses := sorted(client.nthreads())):
         raise LostWorkerError("the cluster has no worker")
-    return Shards(client, addresses, device)
+    return addresses
 
 
 def _sampled(
@@ -73,56 +74,66 @@ def _largest_unique(*pieces: np.ndarray) -> int:
 
 
 def _numbered(
-    ids: Ids | da.Array | None, x: da.Array, blocks: list[Block], shards: Shards
+    ids: Ids | da.Array | None, x: da.Array, blocks: list[Block], client: Client
 ) -> tuple[IdMap, list[Delayed | Array]]:
     """Each block's id numbers. Automatic ids, and integers in a Dask array, never reach the client."""
     if ids is None:
         return IdMap(x.shape[0]), [range(block.span.start, block.span.stop) for block in blocks]
     if is_dask_array(ids) and ids.dtype.kind in "iu" and ids.shape == x.shape[:1]:
-        pieces, count = [piece.rows for piece in blocks_of(ids.rechunk(x.chunks[:1]))], len(shards)
+        pieces, count = [piece.rows for piece in blocks_of(ids.rechunk(x.chunks[:1]))], len(_workers(client))
         classes = [[dask.delayed(_ids_with_remainder)(piece, n, count) for piece in pieces] for n in range(count)]
-        largest = compute(
-            dask.delayed(max)([dask.delayed(_largest_unique)(*parts) for parts in classes]), shards.client
-        )
-        return IdMap(largest + 1), shards.client.compute(pieces)
+        largest = compute(dask.delayed(max)([dask.delayed(_largest_unique)(*parts) for parts in classes]), client)
+        return IdMap(largest + 1), client.compute(pieces)
     parsed = parse_ids(ids)
     check_new(parsed, x.shape[0])
     numbers = IdMap().new_numbers(parsed)
-    return IdMap().admitting(parsed, numbers), [shards.upload(numbers[block.span]) for block in blocks]
+    return IdMap().admitting(parsed, numbers), [numbers[block.span] for block in blocks]
 
 
 def build(
     x: da.Array,
     ids: Ids | da.Array | None = None,
     *,
+    metadata: Metadata | None = None,
     client: Client | None = None,
     nlist: int | None = None,
     metric: str = "l2",
     bits: int = 8,
+    adapt: bool = False,
     seed: int = 0,
     device: str = "auto",
 ) -> ShardedIndex:
     """Index a Dask array with a shard on each worker. The centroids are those that `ivfkit.build` would train."""
     measure, bits, seed = metric_named(metric), checked_bits(bits), whole_number("seed", seed, 0)
+    if adapt:
+        raise ValueError(folder.NO_ADAPTING)
     ids = frame_ids(x) if ids is None else ids
     x = row_blocks(x if is_dask_array(x) else da.from_array(Rows(x).array, ("auto", -1), name=False))
-    nlist, shards = cells.choose_nlist(nlist, x.shape[0], x.shape[1], bits), _shards(client, device)
-    if x.numblocks[0] < len(shards):
-        x = x.rechunk({0: -(-x.shape[0] // len(shards))})
+    plan, client = cells.plan(nlist, x.shape[0], x.shape[1], bits), client or distributed.get_client()
+    workers, (schema, columns) = _workers(client), schemas.admitting({}, parse_columns(metadata, x.shape[0]))
+    if x.numblocks[0] < len(workers):
+        x = x.rechunk({0: -(-x.shape[0] // len(workers))})
     blocks = blocks_of(x)
-    id_map, numbers = _numbered(ids, x, blocks, shards)
+    id_map, numbers = _numbered(ids, x, blocks, client)
 
-    chosen = dask.delayed(cells.sample_numbers)(x.shape[0], nlist, seed)
+    chosen = dask.delayed(cells.sample_numbers)(x.shape[0], plan.training_rows, seed)
     samples = [dask.delayed(_sampled)(block.rows, block.span.start, chosen, device) for block in blocks]
-    train = partial(cells.train_cells, nlist=nlist, metric=measure, seed=seed, progress=False)
-    centroids = shards.gather([shards.client.compute(dask.delayed(_train)(device, train, *samples))])[0]
+    train = partial(cells.train_cells, nlist=plan.nlist, metric=measure, seed=seed, progress=False)
+    centroids = gather(client, [client.compute(dask.delayed(_train)(device, train, *samples))], workers)[0]
     partition = Partition.from_user(_client_backend(), centroids, measure, bits)
-    shards.each("open", partition.host_centroids, metric, bits)
-    add_blocks(shards, np.zeros(len(shards), np.int64), blocks, numbers)
-    state = IndexState.around(ShardedStorage(partition, shards), id_map, seed, cells.sample_size(x.shape[0], nlist))
+    shards = Shards.opened(client, device, partition, dict.fromkeys(workers))
+    numbers = [shards.sent(Upload(each)) if isinstance(each, np.ndarray) else each for each in numbers]
+    add_blocks(shards, np.zeros(len(shards), np.int64), blocks, numbers, columns)
+    state = IndexState.around(ShardedStorage(shards), id_map, seed, plan.training_rows)
+    state.schema = schema
     return ShardedIndex._from_state(state)
 
 
 def load(path: str | os.PathLike[str], *, client: Client | None = None, device: str = "auto") -> ShardedIndex:
-    """Read a folder that `ShardedIndex.save` wrote, onto however many workers there are."""
-    return ShardedIndex._from_state(folder.read(path, _shards(client, device), _client_backend()))
+    """Read a saved folder or file into the memory of however many workers there are. All must be able to reach it."""
+    client = client or distributed.get_client()
+    saved = folder.describe(Path(path).absolute(), _client_backend())
+    origins = dict(zip(workers := _workers(client), saved.origins(len(workers)), strict=True))
+    return ShardedIndex._from_state(
+        saved.around(ShardedStorage(Shards.opened(client, device, saved.partition, origins)))
+    )

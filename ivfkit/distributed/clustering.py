@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from operator import getitem
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import dask
 import dask.array as da
@@ -12,21 +12,13 @@ from dask.delayed import Delayed
 from ivfkit import backend as backends
 from ivfkit._core.arrays import Array, like, to_host
 from ivfkit.backend.base import Assignment, Backend
-from ivfkit.distributed.blocks import blocks_of, row_blocks, rows_at
+from ivfkit.distributed.blocks import Opaque, blocks_of, row_blocks, rows_at
 from ivfkit.distributed.waiting import compute
 from ivfkit.training.data import Pass, Shard, Summary
 from ivfkit.training.model import Model, Setup, result_dtype
 
 _MERGED_AT_ONCE = 8
-_Hidden = TypeVar("_Hidden")
 _Outcome = tuple[Assignment | None, tuple]  # Of a pass.
-
-
-class _Opaque(Generic[_Hidden]):
-    """Hides a value from Dask, which would search it for tasks and rebuild its tuples."""
-
-    def __init__(self, value: _Hidden) -> None:
-        self.value = value
 
 
 class _Order(NamedTuple):
@@ -37,7 +29,7 @@ class _Order(NamedTuple):
 
 
 def _run_pass(
-    block: Array, weights: np.ndarray | None, first_row: int, before: _Outcome | None, order: _Opaque[_Order]
+    block: Array, weights: np.ndarray | None, first_row: int, before: _Outcome | None, order: Opaque[_Order]
 ) -> _Outcome:
     step, arguments, (metric, offset, device), share = order.value
     rows = rows_at(block, first_row)
@@ -67,7 +59,7 @@ class DaskDataset:
         self._outcomes: Sequence[Delayed | None] = [None] * len(self._blocks)
 
     def run(self, step: Pass[Summary], merge: Callable[..., Summary], *arguments: object) -> Summary:
-        order = dask.delayed(_Opaque(_Order(step, arguments, self._setup, _MERGED_AT_ONCE / self.count)))
+        order = dask.delayed(Opaque(_Order(step, arguments, self._setup, _MERGED_AT_ONCE / self.count)))
         parts = zip(self._blocks, self._weights, self._outcomes, strict=True)
         outcomes = dask.persist(
             *(
@@ -93,13 +85,13 @@ class DaskDataset:
 
 
 def _apply(
-    block: Array, model: _Opaque[Model], distances: bool, block_info: dict[int, dict[str, list[tuple[int, int]]]]
+    block: Array, model: Opaque[Model], distances: bool, block_info: dict[int, dict[str, list[tuple[int, int]]]]
 ) -> Array:
     return model.value.apply(block, distances, block_info[0]["array-location"][0][0])
 
 
 def apply_lazily(model: Model, array: da.Array, distances: bool) -> da.Array:
-    array, given = row_blocks(array), {"model": _Opaque(model), "distances": distances}
+    array, given = row_blocks(array), {"model": Opaque(model), "distances": distances}
     if distances:
         chunks = (array.chunks[0], (len(model.centroids),))
         return array.map_blocks(_apply, chunks=chunks, meta=array._meta.astype(result_dtype(array)), **given)

@@ -7,9 +7,9 @@ from numpy.typing import ArrayLike
 
 from ivfkit._core.arrays import is_dask_array, to_host
 from ivfkit._core.spans import batch_length, spans
-from ivfkit.distributed import folder
+from ivfkit.distributed import folder as folders
 from ivfkit.distributed.blocks import Block, blocks_of, row_blocks
-from ivfkit.distributed.storage import Batch, ShardedStorage
+from ivfkit.distributed.storage import BlockRows, ShardedStorage
 from ivfkit.index.ivf_index import IVFIndex
 from ivfkit.index.root import Outcome, Prepare
 from ivfkit.index.state import IndexState
@@ -26,7 +26,8 @@ def _storage_of(state: IndexState) -> ShardedStorage:
 class ShardedIndex(IVFIndex):
     """An `IVFIndex` whose rows live on Dask workers. Make one with `build` or `load`.
 
-    `add` and `upsert` also take Dask arrays. If a worker is lost, calls raise `LostWorkerError`.
+    `add` and `upsert` also take Dask arrays. A lost worker's shard is opened again from the last save if it
+    has not changed since. Otherwise calls raise `LostWorkerError`.
     """
 
     @property
@@ -47,21 +48,21 @@ class ShardedIndex(IVFIndex):
         self._storage.shards.release_old_editions()
         return outcome
 
-    def _new_rows(self, x: ArrayLike) -> Batch:
+    def _new_rows(self, x: ArrayLike) -> BlockRows:
         if is_dask_array(x):
             array = row_blocks(x)
             if array.shape[1] != self.dim:
                 raise ValueError(f"x must have {self.dim} dimensions, not {array.shape[1]}")
-            return Batch(array.shape[0], blocks_of(array))
+            return BlockRows(array.shape[0], blocks_of(array))
         rows = Rows(x, "x", self.dim)
         share = max(-(-rows.count // len(self._storage.shards)), _SMALLEST_PIECE)
         parts = spans(rows.count, min(share, batch_length(self._backend, 4 * self.dim)))
-        return Batch(rows.count, [Block(to_host(rows.array[part]), part) for part in parts])
+        return BlockRows(rows.count, [Block(to_host(rows.array[part]), part) for part in parts])
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a folder that every worker can reach. What it held survives a failure."""
+    def save(self, path: str | os.PathLike[str], *, folder: bool = True) -> None:
+        """Write a folder that every worker can reach. It replaces any index there, which survives a failure."""
         state = self._state
-        folder.write(state, _storage_of(state).shards, path)
+        folders.write(state, _storage_of(state), path)
 
     def to(self, device: str) -> NoReturn:
         raise TypeError("a sharded index cannot be copied or pickled; save it, and use ivfkit.distributed.load")

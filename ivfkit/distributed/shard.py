@@ -15,15 +15,15 @@ from ivfkit import backend as backends
 from ivfkit._core.arrays import Floats, Ints, Longs, to_host
 from ivfkit._core.metrics import metric_named
 from ivfkit.backend.packing import no_results
-from ivfkit.distributed.blocks import rows_at
+from ivfkit.distributed.blocks import Opaque, rows_at
+from ivfkit.distributed.origins import Origin, contents_at
 from ivfkit.distributed.waiting import lost_shard
-from ivfkit.index import saving
-from ivfkit.index.state import IndexState
-from ivfkit.persistence import index_file
-from ivfkit.storage.base import Fit, RowSet
-from ivfkit.storage.ids import IdMap, Names
-from ivfkit.storage.local import Contents, LocalStorage
-from ivfkit.storage.partition import Partition
+from ivfkit.metadata.columns import Columns
+from ivfkit.metadata.conditions import Condition
+from ivfkit.persistence.folder import Folder
+from ivfkit.storage.base import Addition, Fit, RowSet
+from ivfkit.storage.local import LocalStorage
+from ivfkit.storage.partition import Move, Partition
 
 ACTOR_PREFIX = "ivfkit-shard-"
 _FILTERS_KEPT = 16
@@ -44,15 +44,23 @@ class ShardAddress:
     worker: str
 
 
+@dataclass(frozen=True)
+class Filter:
+    name: str  # Under which a shard may keep its rows.
+    conditions: Opaque[tuple[Condition, ...]]
+
+
 def call(address: ShardAddress, edition: Edition, method: str, *arguments: object) -> object:
     """The task that runs on a shard's worker."""
     shard = distributed.get_worker().state.actors.get(ACTOR_PREFIX + address.name)
     # Dask makes a lost actor again, empty, if a worker returns at the same address.
-    if shard is None or not (shard.editions or method == "open"):
+    if shard is None or not (method == "open" or edition.number in shard.editions or edition.parent in shard.editions):
         raise lost_shard(address.number, address.worker)
     shard.forget_all_but(edition)
     with shard.backend.activate():
-        return getattr(shard, method)(edition, *arguments)
+        return getattr(shard, method)(
+            edition, *(each.value if isinstance(each, Opaque) else each for each in arguments)
+        )
 
 
 class IndexShard:
@@ -81,15 +89,23 @@ class IndexShard:
             self.backend.finish()
             self.editions[edition.number] = storage
 
-    def open(self, edition: Edition, centroids: Floats, metric: str, bits: int) -> None:
+    def open(
+        self, edition: Edition, centroids: Floats, metric: str, bits: int, origin: Origin | None, twins: list[int]
+    ) -> None:
+        """Start with any saved rows. Other editions that hold the same ones are its `twins`."""
+        distributed.secede()
         measure = metric_named(metric)
         self.backend = backends.select(self._device, centroids.shape[1], measure.key, bits)
         partition = Partition(self.backend, self.backend.asarray(centroids), measure, bits)
-        self.editions[edition.number] = LocalStorage.empty(partition)
+        storage = LocalStorage.empty(partition)
+        for contents in contents_at(origin, partition) if origin else ():
+            storage = storage.with_contents(contents)
+        self.backend.finish()
+        self.editions |= dict.fromkeys([edition.number, *twins], storage)
 
     def refile(self, edition: Edition, centroids: Floats) -> None:
         values = self.backend.asarray(centroids)
-        self._change(edition, lambda old: old.refiled(old.partition.moved_to(values), False))
+        self._change(edition, lambda old: old.refiled(Move(old.partition, values), False))
 
     def remove(self, edition: Edition, ids: Longs) -> None:
         self._change(edition, lambda storage: storage.without(ids))
@@ -97,53 +113,53 @@ class IndexShard:
     def reclaim(self, edition: Edition) -> None:
         self._change(edition, LocalStorage.reclaimed)
 
-    def add(self, edition: Edition, block: np.ndarray, first_row: int, ids: np.ndarray | range) -> None:
+    def add(
+        self, edition: Edition, block: np.ndarray, first_row: int, ids: np.ndarray | range, columns: Columns
+    ) -> None:
         numbers = np.arange(ids.start, ids.stop) if isinstance(ids, range) else np.array(to_host(ids), np.int64)
-        self._change(edition, lambda old: old.with_rows(rows_at(block, first_row, old.partition.dim), numbers, False))
+        self._change(
+            edition,
+            lambda old: old.with_rows(Addition(rows_at(block, first_row, old.partition.dim), numbers, columns), False),
+        )
 
-    def load(self, edition: Edition, path: str, part: int, parts: int) -> dict[int, str] | None:
-        """Take on one of `parts` equal runs of a file's rows, and return their string ids."""
-        partition = self.editions[edition.parent].partition
-        with index_file.reading(path) as stored:
-            ids, cells, names = saving.checked_ids(stored, partition.nlist)
-            if not np.array_equal(stored.tensors["centroids"], partition.host_centroids):
-                raise ValueError("its centroids are not those of the manifest")
-            mine = slice(len(ids) * part // parts, len(ids) * (part + 1) // parts)
-            rows = saving.checked_rows(stored.rows, partition, len(ids), mine)
-            self._change(
-                edition, lambda old: old.with_contents(Contents(ids[mine], cells[mine], stored.row_type, rows))
-            )
-        return names and {number: names[number] for number in ids[mine].tolist()}
+    def relabel(self, edition: Edition, ids: Longs, columns: Columns) -> None:
+        self._change(edition, lambda storage: storage.relabelled(ids, columns))
 
     def finish(self, edition: Edition) -> tuple[np.ndarray, Floats]:
         """The last step of every change, which gives the edition's census."""
         self._change(edition, lambda storage: storage)
         return self.census(edition, None, None)
 
-    def _rows(self, edition: Edition, name: str | None, allowed: Longs | None) -> RowSet:
+    def _rows(self, edition: Edition, narrowing: Filter | None, allowed: Longs | None) -> RowSet:
         storage = self.editions[edition.number]
-        if name is None or allowed is None:
+        if narrowing is None:
             return storage.all_rows
-        kept = dict(self._filtered)
-        rows = kept.pop((edition.number, name), None) or storage.allowing(allowed)
-        self._filtered = dict([*kept.items(), ((edition.number, name), rows)][-_FILTERS_KEPT:])
+        kept, key = dict(self._filtered), (edition.number, narrowing.name)
+        if (rows := kept.pop(key, None)) is None:
+            rows = storage.all_rows if allowed is None else storage.allowing(allowed)
+            for condition in narrowing.conditions.value:
+                rows = rows.matching(condition)
+        self._filtered = dict([*kept.items(), (key, rows)][-_FILTERS_KEPT:])
         return rows
 
-    def census(self, edition: Edition, name: str | None, allowed: Longs | None) -> tuple[np.ndarray, Floats]:
+    def census(self, edition: Edition, narrowing: Filter | None, allowed: Longs | None) -> tuple[np.ndarray, Floats]:
         """Eligible rows and radius, by cell."""
-        rows = self._rows(edition, name, allowed)
+        rows = self._rows(edition, narrowing, allowed)
         return rows.eligible, rows.radii
 
+    def ids(self, edition: Edition, narrowing: Filter | None, allowed: Longs | None) -> Longs:
+        return self._rows(edition, narrowing, allowed).ids()
+
     def scan(
-        self, edition: Edition, name: str | None, allowed: Longs | None, queries: Floats, probes: np.ndarray | None,
-        limits: Floats, k: int, sigmas: float,
+        self, edition: Edition, narrowing: Filter | None, allowed: Longs | None, queries: Floats,
+        probes: np.ndarray | None, limits: Floats, k: int, sigmas: float,
     ) -> tuple[np.ndarray, ...]:  # fmt: skip
         backend = self.backend
         keys, ids = no_results(backend, len(queries), k)
         keys[:] = backend.asarray(limits)[:, None]
         cells = None if probes is None else backend.asarray(probes.astype(np.int64))
         queries = backend.asarray(np.require(queries, requirements=["C", "A"]))
-        scanned = self._rows(edition, name, allowed).scan(queries, cells, keys, ids, sigmas)
+        scanned = self._rows(edition, narrowing, allowed).scan(queries, cells, keys, ids, sigmas)
         return to_host(keys), to_host(ids), to_host(scanned)
 
     def cells_of(self, edition: Edition, ids: Longs) -> Ints:
@@ -153,6 +169,10 @@ class IndexShard:
         """Which of the ids are here, and their rows."""
         here = np.flatnonzero(self.cells_of(edition, ids) >= 0)
         return here, to_host(self.editions[edition.number].fetch(ids[here]))
+
+    def columns_of(self, edition: Edition, ids: Longs) -> tuple[np.ndarray, Columns]:
+        here = np.flatnonzero(self.cells_of(edition, ids) >= 0)
+        return here, self.editions[edition.number].columns_of(ids[here])
 
     def sample_ids(self, edition: Edition, rate: float, seed: int) -> Longs:
         return self.editions[edition.number].sample_ids(rate, seed)
@@ -170,9 +190,8 @@ class IndexShard:
     def spread_sums(self, edition: Edition) -> Longs:
         return self.editions[edition.number].spread_sums()
 
-    def save(self, edition: Edition, path: str, seed: int, next_number: int, names: dict[int, str] | None) -> int:
-        """Write an ordinary index file, and return its rows."""
+    def save(self, edition: Edition, folder: str) -> str:
+        """Write a segment, and return its name."""
         distributed.secede()
-        storage, id_map = self.editions[edition.number], IdMap(next_number, None if names is None else Names(names, {}))
-        index_file.write(saving.take(IndexState.around(storage, id_map, seed)), path)
-        return storage.count
+        storage = self.editions[edition.number]
+        return Folder(folder).write_rows(storage.partition, [storage.contents_by_cell()], False)

@@ -26,7 +26,8 @@ class PausedWorkerError(MemoryError):
 
 def lost_shard(number: int, address: str) -> LostWorkerError:
     return LostWorkerError(
-        f"shard {number} was lost with its worker at {address}; load the index from its last save, or build it again"
+        f"shard {number} was lost with its worker at {address}, and is not saved as it was; "
+        "load the index from its last save, or build it again"
     )
 
 

@@ -1,23 +1,29 @@
-"""The ways to get an index: train one, load one, or convert one."""
+"""The ways to get an index: train one, load or open one, or convert one."""
 
 import os
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from ivfkit import backend as backends
-from ivfkit._core.arguments import whole_number
+from ivfkit._core.arguments import flag, one_of, whole_number
 from ivfkit._core.arrays import Array, like
 from ivfkit._core.metrics import metric_named
 from ivfkit.backend.codecs import checked_bits
-from ivfkit.index import saving
+from ivfkit.index import folder_state, opening
 from ivfkit.index.ivf_index import IVFIndex
+from ivfkit.index.opened_roots import FolderWriter
+from ivfkit.index.state import Batch, IndexState
 from ivfkit.inputs.rows import Rows
 from ivfkit.inputs.tables import frame_ids
-from ivfkit.persistence import faiss_import, index_file
+from ivfkit.metadata.given import Metadata, parse_columns
+from ivfkit.persistence import faiss_import
+from ivfkit.persistence.folder import Folder, Writer, starting
 from ivfkit.storage.ids import Ids, check_new, parse_ids
+from ivfkit.storage.layered import LayeredStorage
 from ivfkit.training import cells
+from ivfkit.training.adapting import Adaptation
 
 if TYPE_CHECKING:
     import faiss
@@ -37,45 +43,98 @@ def train_centroids(
 
     The default nlist is about the square root of the number of rows, and up to three times that for `bits=1`.
     """
-    rows, measure, seed = Rows(x), metric_named(metric), whole_number("seed", seed, 0)
-    nlist, backend = (
-        cells.choose_nlist(nlist, rows.count, rows.dim, checked_bits(bits)),
-        backends.select(device, rows.dim),
-    )
+    rows = Rows(x)
+    return _train(rows, cells.plan(nlist, rows.count, rows.dim, checked_bits(bits)), metric, seed, device, progress)
+
+
+def _train(rows: Rows, plan: cells.Plan, metric: str, seed: int, device: str, progress: bool | None) -> Array:
+    measure, seed, backend = metric_named(metric), whole_number("seed", seed, 0), backends.select(device, rows.dim)
     with backend.activate():
-        sample = cells.checked_sample(backend, rows, nlist, seed)
-        return like(rows.array, cells.train_cells(backend, sample, nlist, measure, seed, progress))
+        sample = cells.checked_sample(backend, rows, plan.training_rows, seed)
+        return like(rows.array, cells.train_cells(backend, sample, plan.nlist, measure, seed, progress))
 
 
 def build(
-    x: ArrayLike,
-    ids: Ids | None = None,
-    *,
-    nlist: int | None = None,
-    metric: str = "l2",
-    bits: int = 8,
-    seed: int = 0,
-    device: str = "auto",
-    progress: bool | None = None,
-) -> IVFIndex:
-    """Train centroids on `x`, and add it to an index. `ids` are integers or strings; by default, row numbers."""
-    rows, ids = Rows(x), frame_ids(x) if ids is None else ids
-    ids = np.arange(rows.count) if ids is None else parse_ids(ids)
-    check_new(ids, rows.count)
-    centroids = train_centroids(
-        rows.array, nlist, metric=metric, bits=bits, seed=seed, device=device, progress=progress
-    )
-    index = IVFIndex(centroids, metric=metric, bits=bits, seed=seed, device=device)
-    training_rows = cells.sample_size(rows.count, index.nlist)
-    index._root.change(lambda state: (state.added(rows, ids, progress)[0].trained_on(training_rows), None))
-    return index
+    x: ArrayLike, ids: Ids | None = None, *, metadata: Metadata | None = None, nlist: int | None = None,
+    metric: str = "l2", bits: int = 8, path: str | os.PathLike[str] | None = None, adapt: bool = False, seed: int = 0,
+    device: str = "auto", progress: bool | None = None,
+) -> IVFIndex:  # fmt: skip
+    """Train centroids on the rows of `x`, and return an index that holds those rows.
+
+    Args:
+        ids: An integer or a string for each row. By default, the row numbers.
+        metadata: Columns to filter by, as a dict or a table with a value for each row.
+        nlist: The number of cells. By default, it follows the square root of the number of rows.
+        path: A new folder to build in, so that the rows need not fit in memory. The index is left open for writing.
+        metric, bits, adapt, seed, device: As for `IVFIndex`.
+    """
+    rows, ids, adapt = Rows(x), frame_ids(x) if ids is None else ids, flag("adapt", adapt)
+    batch = Batch(rows, None if ids is None else parse_ids(ids), parse_columns(metadata, rows.count), progress)
+    if batch.ids is not None:
+        check_new(batch.ids, rows.count)
+    plan = cells.plan(nlist, rows.count, rows.dim, checked_bits(bits), is_on_disk=path is not None)
+
+    def empty() -> IndexState:
+        centroids = _train(rows, plan, metric, seed, device, progress)
+        return IVFIndex(centroids, metric=metric, bits=bits, seed=seed, device=device)._state
+
+    def filled(state: IndexState) -> IndexState:
+        adaptation = Adaptation(1 if nlist is None else plan.nlist) if adapt else None
+        with state.storage.partition.backend.activate():
+            return state.added(batch)[0].trained_on(plan.training_rows, adaptation)
+
+    if path is None:
+        return IVFIndex._from_state(filled(empty()))
+    with starting(Folder(path)) as writer:
+        return _begin(writer, filled(_over(writer.folder, empty())))
+
+
+def _over(folder: Folder, empty: IndexState) -> IndexState:
+    return replace(empty, storage=LayeredStorage.of(empty.storage.partition, [], folder.write_segment))
+
+
+def _begin(writer: Writer, state: IndexState) -> IVFIndex:
+    with state.storage.partition.backend.activate():
+        return IVFIndex._from_root(FolderWriter(writer, folder_state.fold(writer, None, state, calibrates=True)))
 
 
 def load(path: str | os.PathLike[str], *, device: str = "auto") -> IVFIndex:
-    """Read an index that `IVFIndex.save` wrote, on any device. Raises `ValueError` if it is damaged."""
-    backends.select(device)  # So that a bad name is not blamed on the file.
-    with index_file.reading(path) as stored:
-        return IVFIndex._from_state(saving.restore(stored, device))
+    """Read a saved file or folder into memory, as an index of your own. Raises `ValueError` if any of it is damaged."""
+    return IVFIndex._from_state(opening.load(path, device))
+
+
+def open(
+    path: str | os.PathLike[str], mode: str = "r", *, dim: int | None = None, metric: str | None = None,
+    bits: int | None = None, adapt: bool | None = None, seed: int | None = None, device: str = "auto",
+) -> IVFIndex:  # fmt: skip
+    """Use an index where it lies on disk. It opens at once, and only what a call needs is read.
+
+    Args:
+        mode: "r" reads a file or a folder. "a" also changes a folder, and each change is on disk when its call
+            returns. One process at a time may do that, until it calls `close`.
+        dim: With "a", makes an empty index if the folder is absent or empty.
+        metric, bits, adapt, seed: For that new index, as for `IVFIndex`. If there is one already, they must match it.
+    """
+    settings = {"dim": dim, "metric": metric, "bits": bits, "adapt": adapt, "seed": seed}
+    given, folder = {name: value for name, value in settings.items() if value is not None}, Folder(path)
+    if (
+        one_of("mode", mode, ("r", "a")) == "a"
+        and not folder.holds_index
+        and not folder.is_format_1
+        and dim is not None
+    ):
+        if folder.path.is_file():
+            raise opening.not_a_folder(folder.path)
+        empty = IVFIndex(device=device, **given)._state  # type: ignore[arg-type]
+        with starting(folder) as writer:
+            return _begin(writer, _over(folder, empty))
+    index = IVFIndex._from_root(opening.root_of(folder.path, mode == "a", device))
+    for name, value in given.items():
+        stored = index._state.calibration.tuning.seed if name == "seed" else getattr(index, name)
+        if stored != value:
+            index.close()
+            raise ValueError(f"the index at {path} has {name}={stored!r}, not {value!r}")
+    return index
 
 
 def from_faiss(

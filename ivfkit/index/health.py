@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from ivfkit.storage.base import Fit
+from ivfkit.training.adapting import Adaptation
 
 DRIFT_LIMIT = 0.1
 _OUTGROWN_NLIST = 2.8
@@ -31,6 +32,9 @@ class HealthReport:
     """The relative rise in mean distance from row to centroid, beyond chance."""
     needs_retrain: bool
     reason: str
+    adapts: bool = False
+    adaptations: int = 0
+    """How many changes have split or merged cells."""
 
     def to_dict(self) -> dict[str, object]:
         """Plain values, fit for JSON."""
@@ -45,6 +49,7 @@ class HealthReport:
             "imbalance": f"{self.imbalance:.2f}",
             "training rows a centroid": "unknown" if trained is None else f"{trained:,.0f}",
             "drift": f"{self.drift:.3f} (limit {DRIFT_LIMIT})",
+            "adapts": f"yes, in {self.adaptations:,} changes so far" if self.adapts else "no",
             "needs retrain": f"{'yes' if self.needs_retrain else 'no'}: {self.reason}",
         }
         return "\n".join(f"{label:<26}{text}" for label, text in lines.items())
@@ -68,7 +73,9 @@ def _drift(now: Fit, then: Fit, training_rows: int | None) -> tuple[float, float
     return max(shift, 0.0), max(mean / first_mean - 1 - 3 * spread * noise - optimism, 0.0)
 
 
-def assess(now: Fit, baseline: Fit, training_rows: int | None, suitable_nlist: int) -> HealthReport:
+def assess(
+    now: Fit, baseline: Fit, training_rows: int | None, suitable_nlist: int, adaptation: Adaptation | None
+) -> HealthReport:
     sizes, rows, nlist = now.sizes, int(now.sizes.sum()), len(now.sizes)
     shift, growth = _drift(now, baseline, training_rows)
     reasons = []
@@ -78,6 +85,7 @@ def assess(now: Fit, baseline: Fit, training_rows: int | None, suitable_nlist: i
         reasons.append(f"the data has drifted, with {shift:.0%} of the rows crowding into other cells than at first")
     if suitable_nlist > _OUTGROWN_NLIST * nlist and rows > _OUTGROWN_ROWS * baseline.sizes.sum():
         reasons.append(f"the index has grown to {rows:,} rows, which suit {suitable_nlist:,} cells, not {nlist:,}")
+    reasons = [] if adaptation else reasons
     return HealthReport(
         rows=rows,
         nlist=nlist,
@@ -90,5 +98,8 @@ def assess(now: Fit, baseline: Fit, training_rows: int | None, suitable_nlist: i
         cell_shift=shift,
         distance_growth=growth,
         needs_retrain=bool(reasons),
-        reason="; ".join(reasons) or "the centroids still suit the rows",
+        reason="; ".join(reasons)
+        or ("the cells adapt to the rows" if adaptation else "the centroids still suit the rows"),
+        adapts=adaptation is not None,
+        adaptations=adaptation.steps if adaptation else 0,
     )

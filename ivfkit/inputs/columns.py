@@ -79,6 +79,7 @@ class Wanted:
     member: str | None = None
     id_column: str | int | None = None
     usual_members: tuple[str, ...] = BASE_NAMES
+    kept: Collection[str] = ()  # As metadata, so never guessed to be anything else.
 
     def choose_member(self, matrices: Collection[str]) -> str:
         if self.member is not None:
@@ -116,6 +117,7 @@ class Wanted:
             return chosen
         given_ids = None if self.id_column in (None, "") else _place(self.id_column or 0, places, len(columns))
         free = {n: column for n, column in enumerate(columns) if n != given_ids and not column.is_index}
+        free = {n: column for n, column in free.items() if column.name not in self.kept}
         cells = {column.name or str(n): n for n, column in free.items() if column.kind is Kind.VECTOR}
         # One that has the name must be read or refused, whatever it seems to hold.
         names = (self.member, *_VECTOR_NAMES)
@@ -143,7 +145,7 @@ class Wanted:
             return Roles(
                 vector, None if self.id_column == "" else _place(self.id_column, places, len(columns)), IdSource.NAMED
             )
-        taken = set(vector)
+        taken = {*vector, *(places.get(name) for name in self.kept if not _ID_PATTERNS[0].fullmatch(name))}
         rest = {n: column for n, column in enumerate(columns) if n not in taken and column.kind is not Kind.VECTOR}
         if (name := self.choose_ids([column.name for column in rest.values()])) is not None:
             return Roles(vector, places[name], IdSource.NAMED)

@@ -30,7 +30,7 @@ class Frame(Protocol):
     def __getitem__(self, which: object) -> "Frame": ...
 
 
-def _is_text(kind: "pa.DataType") -> bool:
+def is_text(kind: "pa.DataType") -> bool:
     import pyarrow as pa
 
     return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind))
@@ -48,7 +48,7 @@ def kind_of_type(kind: "pa.DataType") -> Kind:
     if pa.types.is_dictionary(kind):
         return kind_of_type(kind.value_type)
     is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
-    return Kind.NUMBER if is_number or pa.types.is_decimal(kind) else Kind.TEXT if _is_text(kind) else Kind.OTHER
+    return Kind.NUMBER if is_number or pa.types.is_decimal(kind) else Kind.TEXT if is_text(kind) else Kind.OTHER
 
 
 def kind_of_values(values: Sequence[object]) -> Kind:

@@ -29,7 +29,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     draft = target.with_name(f".{target.name[:40]}.{secrets.token_hex(6)}.tmp")
     mode = old.st_mode & 0o777 | 0o600 if old else 0o666  # A private file stays so even where chmod is refused.
     try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        with open(draft, "x+b", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             if old:
                 _copy_access(target, old, stat.S_IMODE(old.st_mode), file.fileno())
             yield file
@@ -38,7 +38,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         os.replace(draft, target)
     finally:
         draft.unlink(missing_ok=True)
-    _sync_folder(target.parent)
+    sync_folder(target.parent)
 
 
 def lock_file(path: Path, guarded: Path) -> Path:
@@ -86,7 +86,7 @@ def _if_supported() -> Iterator[None]:
             raise
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     """Makes the rename last. It never raises: the file is replaced by now, and an error would say otherwise."""
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)

@@ -28,7 +28,7 @@ def _flat(value: object, prefix: str = "") -> Row:
     return {name: inner for key, each in value.items() for name, inner in _flat(each, f"{prefix}{key}.").items()}
 
 
-def _rows(path: Path) -> Iterator[Row]:
+def rows_in(path: Path) -> Iterator[Row]:
     with open_text(path) as file:
         for number, line in enumerate(file, 1):
             try:
@@ -79,7 +79,7 @@ def _batch_matrix(batch: list[Row], vector: list[str], done: int) -> np.ndarray:
 
 
 def _parse_forgivingly(path: Path, vector: list[str], id_names: list[str]) -> tuple[np.ndarray, pa.Table]:
-    rows, pieces, ids, done = _rows(path), [], [], 0
+    rows, pieces, ids, done = rows_in(path), [], [], 0
     while batch := list(islice(rows, _BATCH_ROWS)):
         for number, row in enumerate(batch, done):
             if missing := [name for name in vector + id_names if row.get(name) is None]:
@@ -91,10 +91,15 @@ def _parse_forgivingly(path: Path, vector: list[str], id_names: list[str]) -> tu
     return stacked(pieces, done), pa.table(dict.fromkeys(id_names, ids if are_numbers else list(map(str, ids))))
 
 
+def sampled(path: Path) -> tuple[list[Row], list[Column]]:
+    sample = list(islice(rows_in(path), _SAMPLE_ROWS))
+    names = {name: None for row in sample for name in row}
+    return sample, [Column(name, kind_of_values([row.get(name) for row in sample])) for name in names]
+
+
 def read_json_lines(request: Request) -> Vectors:
-    sample = list(islice(_rows(request.path), _SAMPLE_ROWS))
-    names = list({name: None for row in sample for name in row})
-    columns = [Column(name, kind_of_values([row.get(name) for row in sample])) for name in names]
+    sample, columns = sampled(request.path)
+    names = [column.name for column in columns]
     if names == [_BARE] and columns[0].kind is not Kind.VECTOR:
         raise ValueError("it is not JSON Lines of vectors; write one record, or one list of numbers, a line")
     roles = request.wanted.roles(columns)

@@ -4,14 +4,23 @@ import csv
 import io
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from ivfkit.io.atomic import replacing
 
 NEIGHBOUR_SUFFIXES = (".npz", ".csv", ".ivecs", ".parquet")
+TABLE_SUFFIXES = (".csv", ".parquet")
 CLUSTER_SUFFIXES = (".npz", ".csv")
 _ORDINARY_ID, _MOST_CHARACTERS = 1024, 1 << 24
+
+
+class Neighbours(NamedTuple):
+    distances: np.ndarray
+    ids: np.ndarray
+    query_ids: np.ndarray | None
+    columns: dict[str, np.ndarray]  # With a value for each id that `is_found`.
 
 
 def spreadsheet_safe(value: object) -> object:
@@ -24,7 +33,7 @@ def spreadsheet_safe(value: object) -> object:
 def _write_csv(path: Path, names: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     with replacing(path) as file:
         text = io.TextIOWrapper(file, "utf-8", newline="")
-        csv.writer(text).writerow(names)
+        csv.writer(text).writerow(map(spreadsheet_safe, names))
         csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(spreadsheet_safe, row) for row in rows)
         text.detach()
 
@@ -46,26 +55,48 @@ def _write_npz(path: Path, **arrays: np.ndarray | None) -> None:
         np.savez(file, **plain)  # type: ignore[arg-type]
 
 
-def _neighbour_columns(distances: np.ndarray, ids: np.ndarray, query_ids: np.ndarray | None) -> dict[str, np.ndarray]:
-    queries, ranks = found = np.nonzero(np.not_equal(ids, None if ids.dtype == object else -1))  # type: ignore[arg-type]
-    named = queries if query_ids is None else query_ids[queries]
-    return {"query": named, "rank": ranks, "id": ids[found], "distance": distances[found]}
+def is_found(ids: np.ndarray) -> np.ndarray:
+    return np.not_equal(ids, None if ids.dtype == object else -1)  # type: ignore[arg-type]
 
 
-def write_neighbours(path: Path, distances: np.ndarray, ids: np.ndarray, query_ids: np.ndarray | None) -> None:
-    suffix = path.suffix.lower()
-    if suffix == ".npz":
-        _write_npz(path, ids=ids, distances=distances, query_ids=query_ids)
-    elif suffix == ".csv":
-        columns = _neighbour_columns(distances, ids, query_ids)
-        columns["distance"] = columns["distance"].astype(str).astype(np.float64)  # The fewest digits that give it back.
-        _write_csv(path, list(columns), zip(*(column.tolist() for column in columns.values()), strict=True))
-    elif suffix == ".parquet":
+def _neighbour_columns(found: Neighbours) -> dict[str, np.ndarray]:
+    queries, ranks = places = is_found(found.ids).nonzero()
+    named = queries if found.query_ids is None else found.query_ids[queries]
+    own = {"query": named, "rank": ranks, "id": found.ids[places], "distance": found.distances[places]}
+    return own | {f"metadata.{name}" if name in own else name: values for name, values in found.columns.items()}
+
+
+def _cells(column: np.ndarray) -> list[object]:
+    """A missing value is an empty cell."""
+    if column.dtype.kind == "M":
+        return np.where(np.isnat(column), None, np.datetime_as_string(column, timezone="UTC")).tolist()  # type: ignore[call-overload]
+    return np.where(column == column, column, None).tolist()  # type: ignore[call-overload]
+
+
+def write_table(path: Path, columns: dict[str, np.ndarray]) -> None:
+    if path.suffix.lower() == ".npz":
+        _write_npz(path, **columns)
+    elif path.suffix.lower() == ".csv":
+        _write_csv(path, list(columns), zip(*map(_cells, columns.values()), strict=True))
+    else:
         import pyarrow as pa
         from pyarrow import parquet
 
         with replacing(path) as file:
-            parquet.write_table(pa.table(_neighbour_columns(distances, ids, query_ids)), file)
+            parquet.write_table(
+                pa.table({name: pa.array(each, from_pandas=True) for name, each in columns.items()}), file
+            )
+
+
+def write_neighbours(path: Path, found: Neighbours) -> None:
+    suffix, ids = path.suffix.lower(), found.ids
+    if suffix == ".npz":
+        _write_npz(path, ids=ids, distances=found.distances, query_ids=found.query_ids)
+    elif suffix in TABLE_SUFFIXES:
+        columns = _neighbour_columns(found)
+        if suffix == ".csv":  # The fewest digits that give each back.
+            columns["distance"] = columns["distance"].astype(str).astype(np.float64)
+        write_table(path, columns)
     else:
         if ids.dtype == object or ids.max(initial=0) > np.iinfo(np.int32).max:
             raise ValueError(".ivecs holds only integer ids below 2^31, which these are not; write .npz or .csv")

@@ -7,6 +7,7 @@ rows, and knows the line that is at fault.
 import io
 import re
 from itertools import islice
+from pathlib import Path
 from typing import TextIO
 
 import numpy as np
@@ -124,19 +125,24 @@ def _parse_forgivingly(text: str, layout: Layout, roles: Roles) -> tuple[np.ndar
     return stacked(pieces, done), pa.array(labels) if labels else None
 
 
-def read_text(request: Request) -> Vectors:
+def layout_of(request: Request) -> tuple[str, Layout]:
+    """Also gives the lines that it was told from."""
     with open_text(request.path) as file:
         head = _head(file)
-    mended = with_vectors_quoted(head)
-    layout = detect(io.StringIO(mended, newline="").readlines(), request.header)
+    return head, detect(io.StringIO(with_vectors_quoted(head), newline="").readlines(), request.header)
+
+
+def rows_text(path: Path, head: str) -> str:
+    with open_text(path) as file:
+        return file.read() if with_vectors_quoted(head) == head else with_vectors_quoted(file.read())
+
+
+def read_text(request: Request) -> Vectors:
+    head, layout = layout_of(request)
     roles = request.wanted.roles(layout.columns)
-    parsed = _parse_regular(request, layout, roles, head)
-    if parsed is None:
-        with open_text(request.path) as file:
-            parsed = _parse_forgivingly(
-                file.read() if mended == head else with_vectors_quoted(file.read()), layout, roles
-            )
-    rows, labels = parsed
+    rows, labels = _parse_regular(request, layout, roles, head) or _parse_forgivingly(
+        rows_text(request.path, head), layout, roles
+    )
     if layout.promised_rows not in (None, len(rows)):
         raise ValueError(f"it ends at row {len(rows)}, but its first line promises {layout.promised_rows} rows")
     if labels is None:

@@ -1,7 +1,8 @@
 """`read_vectors`: chooses a reader by the file's suffix."""
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import import_module
 from pathlib import Path
 
@@ -18,9 +19,8 @@ _TEXT = {
     **dict.fromkeys((".csv", ".tsv", ".txt", ".vec"), "text.read_text"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json_lines.read_json_lines"),
 }
-_TABLES = {
-    **dict.fromkeys((".parquet", ".pq"), "columnar.read_parquet"),
-    **dict.fromkeys((".arrow", ".feather", ".ipc", ".arrows"), "columnar.read_arrow"),
+TABLES = {
+    **dict.fromkeys((".parquet", ".pq", ".arrow", ".feather", ".ipc", ".arrows"), "columnar.read_table"),
     **_TEXT,
 }
 _READERS = {
@@ -30,7 +30,7 @@ _READERS = {
     ".npz": "containers.read_npz",
     **dict.fromkeys(hdf5.SUFFIXES, "hdf5.read_hdf5"),
     ".safetensors": "containers.read_safetensors",
-    **_TABLES,
+    **TABLES,
     ".bin": "word2vec.read_word2vec",
 }
 
@@ -62,7 +62,7 @@ def files_at(path: Path) -> list[Path]:
 def read(request: Request) -> tuple[np.ndarray, np.ndarray | None]:
     shards = shards_at(request.path, _READERS, _TEXT)
     rows, ids, _, id_source = _read_file(request) if shards is None else read_shards(request, shards, _read_file)
-    if not len(rows) and form_of(request.path) in _TABLES:
+    if not len(rows) and form_of(request.path) in TABLES:
         raise ValueError(f"{request.path} holds no rows")
     return rows, None if ids is None else vouched(ids, id_source)
 
@@ -73,21 +73,27 @@ def _read_file(request: Request) -> Vectors:
         raise ValueError(f"{path}: the suffix must be one of {', '.join(_READERS)}")
     if path.suffix.lower() in COMPRESSED and form not in (*_TEXT, ".bin"):
         raise ValueError(f"{path}: only text and word2vec files are read compressed; unpack it first")
-    if request.wanted.columns is not None and form not in _TABLES:
+    if request.wanted.columns is not None and form not in TABLES:
         raise ValueError(f"{path} is not a table, so it has no columns to name")
-    with open(path, "rb") as file:  # Any OSError after this is the fault of the contents.
-        if not file.read(1):
-            raise NoRowsError(f"{path} is empty")
     module, _, reader = _READERS[form].partition(".")
-    try:
+    with blaming(path):
         rows, ids, *rest = getattr(import_module(f"ivfkit.io.{module}"), reader)(request)
         rows = rows[None] if rows.ndim == 1 else rows
         if rows.ndim != 2 or not (rows.dtype.kind in "fiub" or np.can_cast(rows.dtype, np.float32)):
             raise ValueError(f"it holds {rows.dtype} of shape {rows.shape}, not a matrix of real numbers")
         if ids is not None and len(ids) != len(rows):
             raise ValueError(f"it holds {len(ids):,} ids for {len(rows):,} rows")
+    return Vectors(rows, ids, *rest)
+
+
+@contextlib.contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    with open(path, "rb") as file:  # Any OSError after this is the fault of the contents.
+        if not file.read(1):
+            raise NoRowsError(f"{path} is empty")
+    try:
+        yield
     except (ValueError, EOFError, OSError, NotImplementedError) as error:
         is_ours = type(error) in (ValueError, NoRowsError)
         cause = str(error) if is_ours else f"it is cut short, damaged or not what its suffix says ({error})"
         raise (NoRowsError if isinstance(error, NoRowsError) else ValueError)(printable(f"{path}: {cause}")) from error
-    return Vectors(rows, ids, *rest)

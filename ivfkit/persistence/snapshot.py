@@ -1,6 +1,6 @@
-"""An index as plain values and host arrays: the common ground of saving, pickling and `to`.
+"""An index as plain values and host arrays. docs/format.md lists the fields.
 
-docs/format.md lists the fields.
+A header that was read from a file only claims its types, until it has been checked.
 """
 
 from collections.abc import Iterable
@@ -14,23 +14,33 @@ from ivfkit._core.row_types import RowType
 Tensors: TypeAlias = dict[str, np.ndarray]
 
 
-class Header(TypedDict):
-    """One read from a file only claims these types, until it has been checked."""
+class Counters(TypedDict):
+    """What even a small change may alter."""
 
+    next_id: int
+    changes: int
+    removed: NotRequired[int]
+    string_ids: NotRequired[bool]
+    schema: NotRequired[list[tuple[str, str, bool]]]
+    adaptation: NotRequired[tuple[int, int, int] | None]
+
+
+class Header(Counters):
     metric: str
     bits: NotRequired[int]
     seed: int
-    next_id: int
-    changes: int
     tuned_at: int
     training_rows: int | None
     baseline: list[float]
-    removed: NotRequired[int]
     period: NotRequired[tuple[int, int, float]]
     rule: NotRequired[list[float]]
+    name: NotRequired[str]  # In a folder.
+    columns: NotRequired[list[tuple[str, str]]]  # Beside a segment.
 
 
 class Snapshot(NamedTuple):
+    """Rows with no codes, as a pickle and format 1 hold them."""
+
     header: Header
     tensors: Tensors
     rows: Iterable[Floats]  # In chunks, in the order of `tensors["ids"]`.

@@ -36,20 +36,20 @@ class Tuning(NamedTuple):
 class Period:
     """Shared by its states. Whichever thread first needs the limits measures them, for all."""
 
-    def __init__(self, rows: int, changes: int, mean_square: float, basis: Storage | Limits | None) -> None:
+    def __init__(self, rows: int, changes: int, mean_square: float, basis: Storage | Limits) -> None:
         """The first three are of its start. The mean squared residual is 0 unless the metric is ip."""
         self.rows, self.changes, self.mean_square = rows, changes, mean_square
         self.last_change = changes + max(rows // _PERIOD_SHARE, _SHORTEST_PERIOD)
         self.limits = basis if isinstance(basis, Limits) else None
-        self._first_rows = None if isinstance(basis, Limits) else basis
+        self.needs_limits = rows > _SHORTEST_PERIOD  # Or it could not outgrow exact search.
+        self._first_rows = None if isinstance(basis, Limits) or not self.needs_limits else basis
         self._turns = Turns()
 
     @classmethod
     def starting(cls, storage: Storage, changes: int) -> Period:
-        """One that cannot outgrow exact search needs no rows."""
         squares = 0.0 if storage.partition.metric.is_distance else storage.fit().square_sum
         mean_square = float(np.float32(squares / max(storage.count, 1)))
-        return cls(storage.count, changes, mean_square, storage if storage.count > _SHORTEST_PERIOD else None)
+        return cls(storage.count, changes, mean_square, storage)
 
     def follow(self, storage: Storage) -> None:
         """Read the first rows from a later value's memory, so that older arrays can be freed."""

@@ -33,7 +33,11 @@ def checked(nprobe: object, recall: object) -> Effort | Recall:
         if recall is not None:
             raise ValueError("give nprobe or recall, not both")
         return whole_number("nprobe", nprobe)
-    recall = DEFAULT_RECALL if recall is None else real_number("recall", recall)
+    return checked_recall(DEFAULT_RECALL if recall is None else recall)
+
+
+def checked_recall(recall: object) -> Recall:
+    recall = real_number("recall", recall)
     if not 0 < recall <= 1:
         raise ValueError(f"recall must be above 0 and at most 1, not {recall}")
     return Recall(recall)

@@ -27,8 +27,8 @@ def search_all(allowed: RowSet, queries: Array, k: int, limit: float = np.inf) -
 def search_by_rule(allowed: RowSet, rows: Rows, part: slice, k: int, rule: Rule) -> Found:
     """Takes the caller's own queries, so that the usual search is one step of the backend."""
     backend, partition = allowed.backend, allowed.partition
-    if allowed.table is not None:
-        found, fewest = backend.search(partition.probing, allowed.table, rows.as_float32(backend, part), rule, k)
+    if table := allowed.table_for(part.stop - part.start):
+        found, fewest = backend.search(partition.probing, table, rows.as_float32(backend, part), rule, k)
         if fewest != REFUSED:
             return found
     return search_in_rounds(allowed, partition.prepare(rows.read(backend, part)), k, rule)  # Names a refused query.
@@ -38,8 +38,8 @@ def search_probes(allowed: RowSet, rows: Rows, part: slice, k: int, nprobe: int)
     """The same for the first max(nprobe, p) cells, where p cells hold k rows."""
     backend, partition, found = allowed.backend, allowed.partition, None
     sigmas = sigmas_for_nprobe(nprobe, partition.nlist)
-    if nprobe < partition.nlist and allowed.table is not None:
-        found, fewest = backend.search(partition.probing, allowed.table, rows.as_float32(backend, part), nprobe, k)
+    if nprobe < partition.nlist and (table := allowed.table_for(part.stop - part.start)):
+        found, fewest = backend.search(partition.probing, table, rows.as_float32(backend, part), nprobe, k)
         if fewest >= k:
             return found
     queries = partition.prepare(rows.read(backend, part))  # Names any query that was refused.

@@ -1,18 +1,33 @@
 """Reusable filters."""
 
+import reprlib
+
 import numpy as np
 
 from ivfkit._core.cached import cached
+from ivfkit.metadata.conditions import Where
 
 
 class Selection:
-    """A set of ids to pass as `allow=`, made by `IVFIndex.select`.
+    """Rows to pass as `allow=`, made by `IVFIndex.select`. It stays right as its index changes."""
 
-    It names ids, not positions, so it stays right as its index changes.
-    """
+    def __init__(self, owner: object) -> None:
+        self.owner = owner
 
+
+class Matches(Selection):
+    def __init__(self, owner: object, where: Where, within: "ChosenIds | None") -> None:
+        super().__init__(owner)
+        self.where, self.within = where, within
+
+    def __repr__(self) -> str:
+        return f"<Selection where {reprlib.repr(self.where)}>"
+
+
+class ChosenIds(Selection):
     def __init__(self, owner: object, ids: np.ndarray) -> None:
-        self.owner, self.ids = owner, ids
+        super().__init__(owner)
+        self.ids = ids
 
     def holds(self, ids: np.ndarray) -> np.ndarray:
         """Integer ids are kept in ascending order."""

@@ -6,7 +6,7 @@ Ids here are always host int64 arrays; string ids are translated before they get
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -16,7 +16,9 @@ from ivfkit._core.cached import cached
 from ivfkit.backend.base import Backend
 from ivfkit.backend.signs import PROVEN
 from ivfkit.backend.table import Table
-from ivfkit.storage.partition import Partition
+from ivfkit.metadata.columns import Columns
+from ivfkit.metadata.conditions import Condition
+from ivfkit.storage.partition import Move, Partition
 
 MAX_ROWS = 1_500_000_000  # On one device: positions, spare room included, are int32.
 
@@ -30,10 +32,16 @@ class RowSet(ABC):
         self.eligible, self.radii = eligible.astype(np.int64), radii
         self.count = int(self.eligible.sum())
 
-    @property
-    def table(self) -> Table | None:
-        """The rows by cell, if they are all on this device."""
+    def table_for(self, queries: int) -> Table | None:
+        """The rows by cell, if they are all on this device, for a search of this many queries."""
         return None
+
+    @abstractmethod
+    def matching(self, condition: Condition) -> RowSet: ...
+
+    @abstractmethod
+    def ids(self) -> Longs:
+        """In no order."""
 
     @cached
     def fewest_rows(self) -> list[int]:
@@ -57,12 +65,23 @@ class Fit(NamedTuple):
     distance_sum: float
     square_sum: float
 
+    @classmethod
+    def total(cls, fits: Sequence[Fit]) -> Fit:
+        sizes, distances, squares = zip(*fits, strict=True)
+        return cls(np.sum(sizes, axis=0), sum(distances), sum(squares))
+
 
 class NewRows(Protocol):
     """Rows to add, in the form that their storage takes."""
 
     count: int
     array: Array  # Results go to where this lives.
+
+
+class Addition(NamedTuple):
+    rows: NewRows
+    ids: Longs  # Distinct and absent.
+    columns: Columns
 
 
 class Storage(Protocol):
@@ -88,6 +107,9 @@ class Storage(Protocol):
     def fetch(self, ids: Longs) -> Floats:
         """The rows of present ids."""
 
+    def columns_of(self, ids: Longs) -> Columns:
+        """An absent id has no values. A column may be left out if none has any."""
+
     def sample_ids(self, rate: float, seed: int) -> Longs:
         """In ascending order, the ids whose `hashing.uniform` draw is below `rate`."""
 
@@ -108,11 +130,14 @@ class Storage(Protocol):
     def reclaimed(self) -> Storage:
         """The same rows, with the room of removed ones freed, if there is the memory to do it."""
 
-    def changed(self, removed: Longs | None, rows: NewRows | None, ids: Longs, progress: bool | None) -> Storage:
-        """Without any rows of the distinct ids `removed`, and then with `rows` under distinct absent `ids`.
+    def changed(self, removed: Longs | None, addition: Addition | None, progress: bool | None) -> Storage:
+        """Without any rows of the distinct ids `removed`, and then with more.
 
-        Like `reclaimed` and `refiled`, this is only for an index's latest storage, and one thread at a time.
+        Like every change, this is only for an index's latest storage, and one thread at a time.
         """
 
-    def refiled(self, partition: Partition, progress: bool | None) -> Storage:
+    def relabelled(self, ids: Longs, columns: Columns) -> Storage:
+        """The same rows, with these in place of all the metadata of some distinct ids."""
+
+    def refiled(self, move: Move, progress: bool | None) -> Storage:
         """The same rows under other centroids."""

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ivfkit._core.arrays import Ints, Longs, as_array, to_host
+from ivfkit.metadata.texts import TextTable
 
 Ids: TypeAlias = ArrayLike | Iterable[int | str | uuid.UUID]  # One id, or any collection.
 
@@ -88,12 +89,30 @@ class Names(NamedTuple):
 
     by_number: dict[int, str]
     numbers: dict[str, _Numbers]
+    tables: tuple[TextTable, ...] = ()  # Earlier ones, which stay in their files. The latest comes first.
 
     @classmethod
     def of(cls, by_number: dict[int, str]) -> Names:
         return cls(by_number, {name: number for number, name in by_number.items()})
 
-    def number_of(self, name: str, below: int) -> int:
+    def numbers_of(self, names: np.ndarray, below: int) -> Longs:
+        numbers = np.fromiter((self._number_of(name, below) for name in names), np.int64, len(names))
+        for table in self.tables:
+            if len(unknown := np.flatnonzero(numbers < 0)):
+                numbers[unknown] = table.numbers_of(names[unknown].tolist())
+        return numbers
+
+    def at(self, numbers: Longs) -> list[str]:
+        """None stands for -1."""
+        layers = [table.at(numbers) for table in self.tables]
+        if self.by_number or not layers:
+            layers.append(list(map(self.by_number.get, numbers.tolist())))  # type: ignore[arg-type]
+        names = layers.pop()
+        for others in layers:
+            names = [other if name is None else name for name, other in zip(names, others, strict=True)]
+        return names
+
+    def _number_of(self, name: str, below: int) -> int:
         """The second test passes over a number that a failed change gave this name, and a later one another."""
         rest = self.numbers.get(name)
         while rest is not None:
@@ -119,7 +138,7 @@ class IdMap(NamedTuple):
             return ids
         if names is None:
             return np.full(len(ids), ABSENT)
-        return np.fromiter((names.number_of(name, self.next_number) for name in ids), np.int64, len(ids))
+        return names.numbers_of(ids, self.next_number)
 
     def are_unused(self, numbers: Longs) -> bool:
         """Whether all lie past every number ever stored, as rising ids do. That spares looking each one up."""
@@ -128,7 +147,7 @@ class IdMap(NamedTuple):
     def ids_of(self, numbers: Longs) -> np.ndarray:
         if self.names is None:
             return numbers
-        return np.array(list(map(self.names.by_number.get, numbers.ravel().tolist())), object).reshape(numbers.shape)
+        return np.array(self.names.at(numbers.ravel()), object).reshape(numbers.shape)
 
     def automatic(self, count: int) -> Longs:
         if self.names is not None and count:
@@ -168,5 +187,10 @@ class IdMap(NamedTuple):
         most = storage.count + storage.count // 8 + 64
         if self.names is None or max(len(self.names.by_number), len(self.names.numbers)) <= most:
             return self
-        present = storage.sample_ids(1.0, 0).tolist()
-        return IdMap(self.next_number, Names.of({number: self.names.by_number[number] for number in present}))
+        return self.in_memory(storage.sample_ids(1.0, 0))
+
+    def in_memory(self, numbers: Longs) -> IdMap:
+        """A map of its own, which knows only these numbers' names."""
+        if self.names is None:
+            return self
+        return IdMap(self.next_number, Names.of(dict(zip(numbers.tolist(), self.names.at(numbers), strict=True))))

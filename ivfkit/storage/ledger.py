@@ -17,11 +17,12 @@ from numba import types
 from ivfkit._core.arrays import Floats, Ints, Longs
 from ivfkit._core.hashing import scramble
 from ivfkit._core.jit import entry, inner, reads, writes
-from ivfkit.backend.table import BLOCK_ROWS, NEVER
+from ivfkit.backend.table import BLOCK_ROWS
 
 # The fields of an entry. Past the numbers in use, SLOT lists the free slots in the order that they will be taken.
 SLOT, CELL, PLACE, REMOVED_AT, SQUARE = range(5)
 ABSENT = -1
+NEVER = 2**31 - 1  # The version at which a row that is present was removed.
 _STEPS_LIKE_A_ROW = 64
 _ENTRIES, _INTS, _LONGS = writes(types.int32, 2), writes(types.int32), reads(types.int64)
 
@@ -129,8 +130,6 @@ class Ledger(NamedTuple):
     buckets: Ints
     used: int
     version: int  # How many changes have removed rows.
-    removals: Ints = _NONE  # The numbers of those rows, in order,
-    removed: int = 0  # and how many there are.
 
     @classmethod
     def of_free_slots(cls, slots: np.ndarray) -> Ledger:
@@ -143,13 +142,6 @@ class Ledger(NamedTuple):
         added = np.zeros((len(slots), 5), np.int32)
         added[:, SLOT] = slots
         return self._replace(entries=np.concatenate([self.entries[:at], added, self.entries[at:]]))
-
-    def after_removing(self, numbers: Ints) -> Ledger:
-        """The next version, for rows that have been marked with it."""
-        end = self.removed + len(numbers)
-        removals = self.removals if end <= len(self.removals) else np.resize(self.removals, 2 * end)
-        removals[self.removed : end] = numbers
-        return Ledger(self.entries, self.buckets, self.used, self.version + 1, removals, end)
 
     def next_slots(self, count: int) -> Ints:
         return self.entries[self.used : self.used + count, SLOT].copy()
@@ -165,9 +157,9 @@ class Ledger(NamedTuple):
 
     def entered(self, ids: Longs, cells: Ints, sizes: Ints, room: Ints) -> tuple[Ledger, bool]:
         """With the rows of the next slots at the ends of `cells`, whose `sizes` grow. Also whether they fit."""
-        entries, buckets, used, version, removals, removed = self
+        entries, buckets, used, version = self
         if 5 * (buckets.item(-1) + len(cells)) > 4 * (len(buckets) - 1):
             buckets = _empty_buckets(len(entries))
             _insert_present(entries[:used], buckets, version, ids)
         fits = _enter(entries, buckets, used, ids, cells, sizes, room)
-        return Ledger(entries, buckets, used + len(cells), version, removals, removed), fits
+        return Ledger(entries, buckets, used + len(cells), version), fits

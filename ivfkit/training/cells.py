@@ -25,6 +25,7 @@ from ivfkit.inputs.rows import Rows, check_scale
 
 FEWEST_ROWS_A_CENTROID = 39
 SAMPLE_ROWS_A_CENTROID = 256
+_SAMPLE_BYTES_ON_DISK = 256 << 20
 _SMALLEST_STAGE = 4096
 _ALWAYS_FULL_UP_TO = 64
 _TINY, _OVERSIZED = 0.6, 1.5  # Against the mean cell size.
@@ -58,38 +59,44 @@ def default_nlist(rows: int, dim: int = 1, bits: int = 8) -> int:
     return max(1, min(round(factor * math.sqrt(rows)), rows // FEWEST_ROWS_A_CENTROID))
 
 
-def choose_nlist(nlist: object, rows: int, dim: int, bits: int) -> int:
+class Plan(NamedTuple):
+    nlist: int
+    training_rows: int
+
+
+def plan(nlist: object, rows: int, dim: int, bits: int, is_on_disk: bool = False) -> Plan:
+    """An index on disk may be larger than memory, so its sample is limited."""
+    room = _SAMPLE_BYTES_ON_DISK // (4 * dim) if is_on_disk else rows
+    usual = min(default_nlist(rows, dim, bits), max(room // FEWEST_ROWS_A_CENTROID, 1))
+    chosen = _checked_nlist(usual if nlist is None else nlist, rows, usual)
+    return Plan(chosen, min(rows, SAMPLE_ROWS_A_CENTROID * chosen, max(room, FEWEST_ROWS_A_CENTROID * chosen)))
+
+
+def _checked_nlist(nlist: object, rows: int, usual: int) -> int:
     if rows == 0:
         raise ValueError("there are no rows to train on")
-    if nlist is None:
-        return default_nlist(rows, dim, bits)
     nlist = whole_number("nlist", nlist)
     if nlist > rows:
         raise ValueError(f"nlist {nlist} is more than the {rows} rows to train on")
-    if nlist > default_nlist(rows, dim, bits) and rows < FEWEST_ROWS_A_CENTROID * nlist:
+    if nlist > usual and rows < FEWEST_ROWS_A_CENTROID * nlist:
         warnings.warn(
             f"nlist {nlist} leaves {rows / nlist:.3g} of the {rows} training rows for each centroid; at least "
             f"{FEWEST_ROWS_A_CENTROID} are advised, so lower nlist or give more rows",
-            stacklevel=3,
+            stacklevel=5,
         )
     return int(nlist)
 
 
-def sample_size(rows: int, nlist: int) -> int:
-    return min(rows, SAMPLE_ROWS_A_CENTROID * nlist)
-
-
-def sample_numbers(rows: int, nlist: int, seed: int) -> np.ndarray:
+def sample_numbers(rows: int, size: int, seed: int) -> np.ndarray:
     """Which rows to train on: drawn across all of them, and ascending."""
-    size = sample_size(rows, nlist)
     return np.sort(np.random.default_rng([seed, 0]).choice(rows, size, replace=False, shuffle=False))
 
 
-def checked_sample(backend: Backend, rows: Rows, nlist: int, seed: int) -> Array:
+def checked_sample(backend: Backend, rows: Rows, size: int, seed: int) -> Array:
     largest = rows.largest_magnitude(backend)
     check_scale(largest, rows.name)
     check_rounding(rows, largest)
-    numbers = sample_numbers(rows.count, nlist, seed)
+    numbers = sample_numbers(rows.count, size, seed)
     if len(numbers) == rows.count:
         return rows.convert(backend, slice(None))
     sample = backend.xp.empty((len(numbers), rows.dim), np.float32)

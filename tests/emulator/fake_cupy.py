@@ -14,6 +14,7 @@ FUNCTIONS = (
 )
 FUNCTIONS_THAT_WAIT = "flatnonzero"
 MEMORY_BYTES = 4 << 30
+READS_PAGEABLE_MEMORY = 0
 
 
 class OutOfMemoryError(MemoryError):
@@ -65,6 +66,8 @@ def install():
         get_default_memory_pool=lambda: space(free_bytes=lambda: 0),
         cuda=space(
             Device=Device,
+            PinnedMemory=lambda size, flags: np.full(size, 0xFE, np.uint8),
+            PinnedMemoryPointer=lambda memory, offset: memory[offset:].data,
             Stream=Stream,
             get_current_stream=Stream,
             memory=space(OutOfMemoryError=OutOfMemoryError),
@@ -74,6 +77,8 @@ def install():
                 deviceSynchronize=Stream().synchronize,
                 getDevice=arrays.get_device,
                 setDevice=arrays.set_device,
+                CUDARuntimeError=RuntimeError,
+                deviceGetAttribute=lambda attribute, number: READS_PAGEABLE_MEMORY,
                 memGetInfo=lambda: (MEMORY_BYTES,) * 2,
             ),
         ),

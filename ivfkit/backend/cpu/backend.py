@@ -13,13 +13,13 @@ from ivfkit.backend.cpu import dense, job, reassign, routing, seeding, threads
 from ivfkit.backend.cpu import rows as row_passes
 from ivfkit.backend.cpu import sums as summing
 from ivfkit.backend.cpu.costs import dense_cost, most_queries, scan_cost
-from ivfkit.backend.cpu.routines import ROUTINES
+from ivfkit.backend.cpu.routines import ROUTINES, scanning
 from ivfkit.backend.cpu.whole_search import WholeSearch
 from ivfkit.backend.means import means
 from ivfkit.backend.packing import Centroids, no_results
 from ivfkit.backend.signs import PROVEN
 from ivfkit.backend.stopping import Rule
-from ivfkit.backend.table import RowSource, Table
+from ivfkit.backend.table import RowSource, Table, aligned_zeros
 from ivfkit.backend.tally import MOVED_AT, SUMS_AT, FixedPoint, Report
 
 _FEW_VALUES = 1 << 20
@@ -60,6 +60,7 @@ class CpuBackend:
     xp: Namespace = np
     scratch_bytes = 32 << 20
     work_between_waits = 0
+    checks_pages = reads_any_host_memory = True
 
     def activate(self) -> AbstractContextManager[object]:
         return _NO_CONTEXT
@@ -72,6 +73,12 @@ class CpuBackend:
 
     def spare_bytes(self) -> int:
         return 2 * self.scratch_bytes
+
+    def has_room(self, size: int) -> bool:
+        return True
+
+    def host_zeros(self, shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
+        return aligned_zeros(np, shape, dtype)
 
     def asarray(self, array: Array) -> np.ndarray:
         return to_host(array)
@@ -95,6 +102,7 @@ class CpuBackend:
         return units
 
     def read_rows(self, source: RowSource, slots: np.ndarray, rows: np.ndarray) -> None:
+        source.check(slots)
         _copy_rows(source, slots, rows, into_store=False)
 
     def write_rows(self, source: RowSource, slots: np.ndarray, rows: np.ndarray) -> None:
@@ -102,6 +110,8 @@ class CpuBackend:
 
     def encode(self, table: Table, listed: np.ndarray) -> np.ndarray:
         squares, dim = np.empty(listed.shape[1], np.float32), table.dim
+        if table.source:
+            table.source.check(listed[0])
 
         def task(part: slice) -> None:
             work = np.empty(row_passes.encode_bytes(dim), np.uint8)
@@ -202,7 +212,7 @@ class CpuBackend:
         self, table: Table, queries: Array, probes: Array | None, keys: Array, ids: Array, sigmas: float = PROVEN
     ) -> np.ndarray:
         (count, dim), k, cells = queries.shape, keys.shape[1], table.cells
-        probes, (scan, work_bytes) = _or_empty(probes, _NO_PROBES), ROUTINES[table.blocks.codec].scan
+        probes, (scan, work_bytes) = _or_empty(probes, _NO_PROBES), scanning(table.blocks.codec, sigmas).scan
         width, scanned = probes.shape[1], np.empty(count, np.int64)
 
         def task(part: slice) -> None:
@@ -219,6 +229,7 @@ class CpuBackend:
             )
 
         threads.split(task, count, scan_cost(table, width, k), most_queries(self, job.query_bytes(k) + 16 * width))
+        table.raise_if_damaged()
         return scanned
 
     def search(

@@ -29,7 +29,7 @@ def _in_pieces(length: int, choose: Callable[[Value, Value], Value], tables: Val
 
 
 def _chosen_bytes(table: Value, places: Value) -> Value:
-    """LLVM makes one instruction of this, where the CPU has one."""
+    """On x86, LLVM makes one instruction of this."""
     builder, chosen = table.code.builder, ir.Constant(table.kind, ir.Undefined)
     for lane in range(table.kind.count):
         chosen = builder.insert_element(chosen, builder.extract_element(table.raw, (places[lane] & 15).raw), I32(lane))
@@ -107,6 +107,12 @@ class Avx2(Portable):
         return _in_pieces(32, partial(tables.code.call, "llvm.x86.avx2.pshuf.b", Vector(I8, 32)), tables, places)
 
 
+@dataclass(frozen=True)
+class Neon(Portable):
+    def look_up(self, tables: Value, places: Value) -> Value:
+        return _in_pieces(16, partial(tables.code.call, "llvm.aarch64.neon.tbl1.v16i8", Vector(I8, 16)), tables, places)
+
+
 def _on_neon(instruction: str, total: Value, rows: Value, query: Value) -> Value:
     """A register holds four rows, so a vector of eight takes two instructions."""
     name, sums, codes = f"llvm.aarch64.neon.{instruction}.v4i32.v16i8", Vector(I32, 4), Vector(I8, 16)
@@ -118,13 +124,13 @@ def _on_neon(instruction: str, total: Value, rows: Value, query: Value) -> Value
 
 
 @dataclass(frozen=True)
-class Usdot(Portable):
+class Usdot(Neon):
     def step(self, total: Value, rows: Value, query: Value) -> Value:
         return _on_neon("usdot", total, rows, query)
 
 
 @dataclass(frozen=True)
-class Sdot(Portable):
+class Sdot(Neon):
     """Both factors must be signed, so the rows' 128 is taken off as they are read, and sums start from zero."""
 
     def start(self, code_sums: Value) -> Value:
@@ -167,10 +173,14 @@ def _arm_assembly(triple: str, cpu: str, features: str) -> list[str]:
 def forms_for(triple: str, cpu: str, features: str) -> list[Portable]:
     """The 8-bit forms that an LLVM target can run, best first."""
     if triple.startswith(("aarch64", "arm64")):
-        present, needs = _arm_assembly(triple, cpu, features), {"usdot": Usdot(), "sdot": Sdot()}
-    else:
-        present, needs = features.split(","), {"+avx512vnni": Vnni(), "+avx2": Avx2()}
-    return [form for sign, form in needs.items() if sign in present] + [Portable()]
+        assembly = _arm_assembly(triple, cpu, features)
+        return [
+            *(form for sign, form in (("usdot", Usdot()), ("sdot", Sdot())) if sign in assembly),
+            Neon(),
+            Portable(),
+        ]
+    needs = {"+avx512vnni": Vnni(), "+avx2": Avx2()}
+    return [*(form for sign, form in needs.items() if sign in features.split(",")), Portable()]
 
 
 def runnable_forms() -> list[Portable]:

@@ -23,7 +23,7 @@ def _tally(code: Code, values: Value, count: Value, passes: Callable[[Value], Va
     """How many of `count` floats, padded to whole vectors, pass a test."""
     total = code.variable(0, I64)
     with code.loop(0, count * 4, 64) as offset:
-        total.value += code.call("llvm.ctpop.i64", I64, passes((values + offset).load(_LANES)).mask())
+        total.value += passes((values + offset).load(_LANES)).mask().bit_count()
     return total.value
 
 

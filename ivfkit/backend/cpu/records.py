@@ -20,11 +20,14 @@ class TableRecord(Protocol):
     codes: int
     bases: int
     slots: int
-    removed_at: int
+    hidden: int
     pages: int
     norms: int
     ids: int
     frame: int
+    more: int
+    guard: int
+    admitted: int
     cells: int
     dim: int
     words: int
@@ -32,8 +35,7 @@ class TableRecord(Protocol):
     key: int
     block_bytes: int
     row_type: int
-    version: int
-    is_masked: int
+    slot_count: int
     margin: float
     length_floor: float
 

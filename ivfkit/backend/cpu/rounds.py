@@ -9,9 +9,9 @@ from ivfkit._core.jit import entry, inner
 from ivfkit.backend.base import REFUSED
 from ivfkit.backend.cpu import routing
 from ivfkit.backend.cpu.choosing import Cells, list_first_round, list_second_round
-from ivfkit.backend.cpu.job import job_bytes, open_job, open_query, settle
+from ivfkit.backend.cpu.job import job_bytes, open_job, open_query
 from ivfkit.backend.cpu.records import Job, RuleRecord, TableRecord, rule_at, table_at
-from ivfkit.backend.cpu.scan import GROUP, scan_listed
+from ivfkit.backend.cpu.scan import GROUP, scan_layers
 from ivfkit.backend.cpu.search import RULE_ARGUMENTS, clear, fewest, prepared
 from ivfkit.backend.cpu.simd import address_of, floats
 
@@ -53,9 +53,8 @@ def _run_round(table: TableRecord, job: Job, rule: RuleRecord, count: int, scann
             added = list_second_round(table, job, rule, cells, q, lasts[q], scores, listed + 8 * total)
         total += added
         if total + number > room or q + 1 == count:
-            scan_listed(table, job, listed, total, count, scanned, listed + 8 * room)
+            scan_layers(table, job, listed, total, count, scanned, listed + 8 * room, q + 1 == count)
             total = 0
-    settle(table, job, count)
 
 
 @entry(*RULE_ARGUMENTS)
@@ -77,4 +76,4 @@ def search(
         scanned[q] = 0
     for number in range(2):
         _run_round(table, job, rule_at(rule), count, address_of(scanned), number == 0)
-    return fewest(scanned)
+    return fewest(cells, scanned)

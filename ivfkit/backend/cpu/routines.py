@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 from ivfkit._core.jit import Entry
-from ivfkit.backend.codecs import BYTES, FLOATS, SIGNS
+from ivfkit.backend.codecs import BYTES, FLOATS, SIGNS, Codec
 from ivfkit.backend.cpu import rounds, rows, scan, search
 from ivfkit.backend.cpu.signs import coding as sign_coding
 from ivfkit.backend.cpu.signs import search as sign_search
+from ivfkit.backend.signs import PROVEN
 
 _Result = TypeVar("_Result")
 
@@ -37,3 +38,8 @@ _SIGNS = Routines(
     Routine(sign_search.search_by_rule, sign_search.rule_bytes),
 )
 ROUTINES = {BYTES: _PROVEN, FLOATS: _PROVEN, SIGNS: _SIGNS}
+
+
+def scanning(codec: Codec, sigmas: float) -> Routines:
+    """A scan of signs that may miss no row has no use for them, and the proven one measures every row."""
+    return _PROVEN if sigmas == PROVEN else ROUTINES[codec]

@@ -33,7 +33,7 @@ from ivfkit.backend.cpu.stored import (
     row_bytes,
     widen,
 )
-from ivfkit.backend.table import BLOCK_ROWS, NEVER
+from ivfkit.backend.table import BLOCK_ROWS
 
 _ROWS_AHEAD = 4
 
@@ -136,8 +136,6 @@ def encoder(name: str, code: Callable[[TableRecord, int, bool, int, bool, int, i
             cell, is_new_cell = cells[r] + 0, r == 0 or cells[r] != cells[r - 1]
             squares[r] = code(table, row, is_zero, cell, is_new_cell, positions[r] + 0, unit + residual_bytes(dim))
             ints(table.slots)[positions[r]] = slots[r]
-            if table.removed_at:  # A failed change may have left a mark here.
-                ints(table.removed_at)[positions[r]] = NEVER
 
     encode.__name__ = encode.__qualname__ = name
     return entry(types.int64, reads(types.int32, 2), types.int64, writes(types.float32), writes(types.uint8))(encode)

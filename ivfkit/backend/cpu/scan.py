@@ -7,16 +7,20 @@ from numba import types
 
 from ivfkit._core.arrays import Array, Floats, Longs
 from ivfkit._core.jit import entry, inner, reads, writes
+from ivfkit.backend.codecs import SIGNS
 from ivfkit.backend.cpu import shortlist, winner
 from ivfkit.backend.cpu.coding import LOWEST, OWNER, code_query, coded_bytes
 from ivfkit.backend.cpu.distance import is_zero_direction
 from ivfkit.backend.cpu.job import job_bytes, open_job, open_query, settle
+from ivfkit.backend.cpu.mapped import request_cells, sound_size
 from ivfkit.backend.cpu.records import Job, TableRecord, table_at
 from ivfkit.backend.cpu.screen import LOWER_STRIDE, SPAN_ROWS, TILE_QUERIES, bound_span
-from ivfkit.backend.cpu.simd import address_of, floats, ints, longs, prefetch_bytes
+from ivfkit.backend.cpu.simd import address_of, floats, ints, longs, lowest_bit, prefetch, prefetch_bytes
+from ivfkit.backend.cpu.stored import count_visible, visible_from
 from ivfkit.backend.table import BLOCK_ROWS
 
 GROUP = 64  # Queries that are coded together and then share each span while it is in cache.
+_INFINITY = np.float32(np.inf)
 _SPAN_BYTES = 256 << 10
 _PAIRS_A_CELL_WORTH_TWO_PHASES = 6
 
@@ -45,8 +49,34 @@ def screen_span(table: TableRecord, job: Job, position: int, rows: int, count: i
 
 
 @inner
+def _is_worth_screening(table: TableRecord, start: int, size: int, queries: int) -> bool:
+    """Not where so few rows are visible that measuring them costs less. Signs prove nothing."""
+    if table.codec == SIGNS.number or not size:
+        return False
+    return not table.hidden or count_visible(table.hidden, start, size) * (4 + 2 * queries) > size + 16 * queries
+
+
+@inner
+def _offer_all(table: TableRecord, job: Job, q: int, start: int, size: int) -> None:
+    for first in range(0, size, 64):
+        mask = visible_from(table.hidden, start + first, size - first)
+        while mask:
+            position, mask = start + first + lowest_bit(mask), mask & mask - 1
+            prefetch(table.slots + 4 * position)
+            if job.k == 1:
+                winner.offer(table, job, q, position, -_INFINITY)
+            else:
+                shortlist.offer(table, job, q, position, -_INFINITY, _INFINITY)
+
+
+@inner
 def _scan_cell(table: TableRecord, job: Job, cell: int, pairs: int, count: int, more: int) -> None:
     """Screen a cell for `count` queries, the low halves of `pairs`; `more` pairs follow them."""
+    size, start = sound_size(table, cell), ints(table.starts)[cell] * BLOCK_ROWS
+    if not _is_worth_screening(table, start, size, count):
+        for i in range(count):
+            _offer_all(table, job, np.int64(ints(pairs)[2 * i]), start, size)
+        return
     for i in range(count):
         if i + 2 < count + more:
             ahead = ints(pairs)[2 * i + 4]
@@ -55,7 +85,6 @@ def _scan_cell(table: TableRecord, job: Job, cell: int, pairs: int, count: int, 
         code_query(table, job, q, is_zero_direction(table, job.queries + 4 * q * table.dim), cell, record)
         longs(job.listed)[i] = record
 
-    size, start = ints(table.sizes)[cell], ints(table.starts)[cell] * BLOCK_ROWS
     span = min(SPAN_ROWS // 4, (_SPAN_BYTES // table.block_bytes // 2 + 1) * 2 * BLOCK_ROWS)
     if count <= TILE_QUERIES or table.cells == 1:
         span = SPAN_ROWS if job.k > 1 else SPAN_ROWS // 4  # A longer span seeds a better threshold.
@@ -86,19 +115,36 @@ def _grouped_by_cell(table: TableRecord, listed: int, total: int, spare: int) ->
 
 
 @inner
-def scan_listed(table: TableRecord, job: Job, listed: int, total: int, queries: int, scanned: int, spare: int) -> None:
-    """Screen `total` pairs, each cell << 32 | query, and count their rows in `scanned`."""
+def _scan_listed(table: TableRecord, job: Job, listed: int, total: int, queries: int, scanned: int, spare: int) -> None:
+    """Screen `total` pairs, each cell << 32 | query, and count their rows in `scanned` unless that is 0."""
+    request_cells(table, listed + 4, total)
     is_worth_grouping = queries > 1 and 1 < table.cells < 8 * total
     pairs, done = _grouped_by_cell(table, listed, total, spare) if is_worth_grouping else listed, 0
     while done < total:
         cell, run = longs(pairs)[done] >> 32, 0
         eligible = ints(table.eligible)[cell]
         while run < GROUP and done + run < total and longs(pairs)[done + run] >> 32 == cell:
-            longs(scanned)[ints(pairs)[2 * (done + run)]] += eligible
+            if scanned:
+                longs(scanned)[ints(pairs)[2 * (done + run)]] += eligible
             run += 1
         if eligible:
             _scan_cell(table, job, cell, pairs + 8 * done, run, total - done - run)
         done += run
+
+
+@inner
+def scan_layers(
+    table: TableRecord, job: Job, listed: int, total: int, queries: int, scanned: int, spare: int, is_last: bool
+) -> None:
+    """A shortlist holds positions of one layer, so it is settled before another is scanned, and after the last list."""
+    layer, is_settled = table, is_last or table.more != 0
+    while True:
+        _scan_listed(layer, job, listed, total, queries, scanned, spare)
+        if is_settled:
+            settle(layer, job, queries)
+        if not layer.more:
+            return
+        layer, scanned = table_at(layer.more), 0 * scanned
 
 
 @inner
@@ -134,11 +180,11 @@ def scan_queries(
         # Nearest cells go first, so that the rest meet a tight threshold, unless a small batch
         # would lose more by reading those cells from memory twice.
         split = 1 if count * width > _PAIRS_A_CELL_WORTH_TWO_PHASES * table.cells else width
-        for phase in range(2 if width > split else 1):
+        phases = 2 if width > split else 1
+        for phase in range(phases):
             low, high = (split, width) if phase else (0, split)
             total = _list_pairs(probes, count, width, low, high, listed) if width else count
-            scan_listed(table, job, listed, total, count, rows_seen, spare)
-        settle(table, job, count)
+            scan_layers(table, job, listed, total, count, rows_seen, spare, phase + 1 == phases)
 
 
 @entry(

@@ -25,6 +25,7 @@ from ivfkit.backend.cpu.dot import Dense, Portable
 from ivfkit.backend.cpu.records import Job, TableRecord
 from ivfkit.backend.cpu.simd import (
     F32,
+    I16,
     I32,
     I64,
     Code,
@@ -33,6 +34,7 @@ from ivfkit.backend.cpu.simd import (
     Vector,
     emitted,
 )
+from ivfkit.backend.cpu.stored import visible_from
 from ivfkit.backend.table import BLOCK_ROWS
 
 SPAN_ROWS = 4096  # The most rows whose bounds are held at once.
@@ -135,9 +137,9 @@ def _upper_bound(code: Code, lower: Value, scalars: Value, base: Value, record: 
     return _upper(F32, lower, scalars, base, record, margin)
 
 
-@emitted(types.void, types.UniTuple(_address, 5), _float, types.UniTuple(_count, 3), _address, _count)
+@emitted(types.void, types.UniTuple(_address, 5), _float, types.UniTuple(_count, 2), _address, _count)
 def _deal(code: Code, addresses: Value, margin: Value, sizes: Value, buckets: Value, count: Value) -> None:
-    (lower, scalars, bases, marks, record), (block_bytes, rows, version) = addresses.fields(), sizes.fields()
+    (lower, scalars, bases, hidden, record), (block_bytes, rows) = addresses.fields(), sizes.fields()
     kind, whole = Vector(F32, BLOCK_ROWS), Vector(I32, BLOCK_ROWS)
     with code.loop(0, count, BLOCK_ROWS) as bucket:
         least, row = code.variable(np.inf, kind), code.variable(bucket, I64)
@@ -147,9 +149,9 @@ def _deal(code: Code, addresses: Value, margin: Value, sizes: Value, buckets: Va
                 kind, lower + at * 4, scalars + at / BLOCK_ROWS * block_bytes, bases + at * 4, record, margin
             )
             counted = code.variable((code.lanes(whole) < (rows - at).convert("trunc", I32)).choose(upper, np.inf), kind)
-            with code.when(version > 0):
-                counted.value = ((marks + at * 4).load(whole) > version.convert("trunc", I32)).choose(
-                    counted.value, np.inf
+            with code.when(hidden > 0):
+                counted.value = code.flags((hidden + (at >> 3)).load(I16)).choose(
+                    code.value(np.inf, kind), counted.value
                 )
             least.value, row.value = counted.value.min(least.value), at + count
         (buckets + bucket * 4).store(least.value)
@@ -159,15 +161,15 @@ def _deal(code: Code, addresses: Value, margin: Value, sizes: Value, buckets: Va
 def least_upper_bounds(
     table: TableRecord, record: int, position: int, rows: int, lower: int, buckets: int, count: int
 ) -> None:
-    """Deal the upper bounds of a span's present rows into `count` buckets, a multiple of 16. Each keeps its least."""
+    """Deal the upper bounds of a span's visible rows into `count` buckets, a multiple of 16. Each keeps its least."""
     addresses = (
         lower,
         scalars_at(table, position),
         table.bases + 4 * position,
-        table.removed_at + 4 * position,
+        table.hidden + (position >> 3) if table.hidden else 0,
         record,
     )
-    _deal(addresses, table.margin, (table.block_bytes, rows, table.version), buckets, count)
+    _deal(addresses, table.margin, (table.block_bytes, rows), buckets, count)
 
 
 @inner
@@ -182,7 +184,7 @@ def at_most(code: Code, values: Value, limit: Value) -> Value:
 
 
 @inner
-def passing(lower: int, first: int, rows: int, threshold: float) -> int:
-    """A bit for each of a span's rows from `first` on whose lower bound passes."""
+def passing(table: TableRecord, lower: int, position: int, first: int, rows: int, threshold: float) -> int:
+    """A bit for each of a span's visible rows from `first` on whose lower bound passes."""
     mask = at_most(lower + 4 * first, threshold)
-    return mask if rows - first >= MASK_ROWS else mask & (1 << rows - first) - 1
+    return mask & visible_from(table.hidden, position + first, rows - first) if mask else 0

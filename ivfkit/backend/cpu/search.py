@@ -12,6 +12,7 @@ from ivfkit._core.rounding import LARGEST_MAGNITUDE
 from ivfkit.backend.base import REFUSED
 from ivfkit.backend.cpu import scan
 from ivfkit.backend.cpu.distance import divide_by_norm, norm
+from ivfkit.backend.cpu.mapped import is_any_damaged
 from ivfkit.backend.cpu.records import TableRecord, table_at
 from ivfkit.backend.cpu.rows import magnitudes_at
 from ivfkit.backend.cpu.scan import scan_queries
@@ -49,8 +50,8 @@ def prepared(table: TableRecord, queries: int, count: int, units: int) -> int:
 
 
 @inner
-def fewest(scanned: Longs) -> int:
-    least = scanned[0]
+def fewest(table: int, scanned: Longs) -> int:
+    least = REFUSED if is_any_damaged(table) else scanned[0]
     for rows in scanned:
         least = min(least, rows)
     return least
@@ -91,4 +92,4 @@ def search(
     best, found, k = address_of(keys), address_of(ids), keys.shape[1]
     clear(best, found, keys.size)
     scan_queries(table_at(cells), rows, len(queries), probes, nprobe, best, found, k, address_of(scanned), rest)
-    return fewest(scanned)
+    return fewest(cells, scanned)

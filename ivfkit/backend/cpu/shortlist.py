@@ -12,7 +12,6 @@ from ivfkit.backend.cpu.ranking import NO_THRESHOLD, kth_or_above, pad
 from ivfkit.backend.cpu.records import Job, TableRecord
 from ivfkit.backend.cpu.screen import MASK_ROWS, SPAN_ROWS, at_most, least_upper_bounds, passing, upper_of
 from ivfkit.backend.cpu.simd import floats, ints, longs, lowest_bit, prefetch, prefetch_bytes
-from ivfkit.backend.cpu.stored import is_removed
 from ivfkit.backend.cpu.verifying import PREFETCHED_ROWS, keep_best, measure_positions, prefetch_row
 from ivfkit.backend.table import BLOCK_ROWS
 
@@ -86,26 +85,35 @@ def settle(table: TableRecord, job: Job, count: int) -> None:
 
 
 @inner
+def _make_room(table: TableRecord, job: Job, q: int) -> None:
+    _narrow(job, q)
+    if list_of(job, q)[0][0] > job.capacity - job.k // 4 - 8:
+        _settle(table, job, q)
+
+
+@inner
+def offer(table: TableRecord, job: Job, q: int, position: int, lower: np.float32, upper: np.float32) -> bool:
+    """Returns whether the threshold may have fallen."""
+    length, lowers, positions, uppers = list_of(job, q)
+    count = length[0]
+    floats(lowers)[count], floats(uppers)[count], ints(positions)[count], length[0] = lower, upper, position, count + 1
+    if count + 1 == job.capacity:
+        _make_room(table, job, q)
+    return count + 1 == job.capacity
+
+
+@inner
 def collect(table: TableRecord, job: Job, q: int, record: int, position: int, rows: int, lower: int) -> None:
     """Add to query q's shortlist the rows of a span whose lower bounds pass its threshold."""
-    (length, lowers, positions, uppers), threshold = list_of(job, q), floats(job.thresholds + 4 * q)
+    threshold = floats(job.thresholds + 4 * q)
     if threshold[0] == NO_THRESHOLD and rows >= job.k:
         buckets = (min(4 * job.k, rows) + BLOCK_ROWS - 1) // BLOCK_ROWS * BLOCK_ROWS
         least_upper_bounds(table, record, position, rows, lower, job.work, buckets)
         threshold[0] = min(kth_or_above(job.work, buckets, job.k), NO_THRESHOLD)
 
     for first in range(0, rows, MASK_ROWS):
-        mask = passing(lower, first, rows, threshold[0])
+        mask = passing(table, lower, position, first, rows, threshold[0])
         while mask:
-            row, count = first + lowest_bit(mask), length[0]
-            mask &= mask - 1
-            if is_removed(table, position + row):
-                continue
-            floats(lowers)[count] = floats(lower)[row]
-            floats(uppers)[count] = upper_of(table, record, position, lower, row)
-            ints(positions)[count], length[0] = position + row, count + 1
-            if count + 1 == job.capacity:
-                _narrow(job, q)
-                if length[0] > job.capacity - job.k // 4 - 8:
-                    _settle(table, job, q)
+            row, mask = first + lowest_bit(mask), mask & mask - 1
+            if offer(table, job, q, position + row, floats(lower)[row], upper_of(table, record, position, lower, row)):
                 mask &= at_most(lower + 4 * first, threshold[0])

@@ -139,6 +139,9 @@ class Value:
     def lowest_bit(self) -> Value:
         return self.code.call("llvm.cttz.i64", I64, self, self.code.value(1, ir.IntType(1)))
 
+    def bit_count(self) -> Value:
+        return self._generic("ctpop")
+
     def pick(self, lanes: Sequence[int], then: Value | None = None) -> Value:
         """The given lanes of this vector followed by `then`."""
         order = ir.Constant(Vector(I32, len(lanes)), list(lanes))
@@ -220,6 +223,10 @@ class Code:
         if source.kind == kind:
             return source
         return source.view(Vector(source.kind, 1)).pick([0] * kind.count)
+
+    def flags(self, mask: Value) -> Value:
+        """The inverse of `Value.mask`."""
+        return mask.view(Vector(ir.IntType(1), mask.kind.width))
 
     def lanes(self, kind: ir.Type) -> Value:
         """0, 1, 2 and so on."""
@@ -304,6 +311,11 @@ def prefetch_bytes(code: Code, address: Value, count: Value) -> None:
 @emitted(types.int64, types.int64)
 def lowest_bit(code: Code, mask: Value) -> Value:
     return mask.lowest_bit()
+
+
+@emitted(types.int64, types.int64)
+def bit_count(code: Code, mask: Value) -> Value:
+    return mask.bit_count()
 
 
 @intrinsic

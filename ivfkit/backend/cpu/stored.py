@@ -1,11 +1,24 @@
 """The way to a stored row, in whatever type it is kept. kernels/stored.cuh is its counterpart."""
 
 import numpy as np
+from numba import types
 
 from ivfkit._core.jit import inner
 from ivfkit._core.row_types import RowType
 from ivfkit.backend.cpu.records import TableRecord
-from ivfkit.backend.cpu.simd import floats, ints, longs, signed_bytes, unsigned_bytes, unsigned_shorts
+from ivfkit.backend.cpu.simd import (
+    I64,
+    Code,
+    Value,
+    bit_count,
+    emitted,
+    floats,
+    ints,
+    longs,
+    signed_bytes,
+    unsigned_bytes,
+    unsigned_shorts,
+)
 from ivfkit.backend.table import PAGE_ROWS
 
 FLOAT32, FLOAT16, BFLOAT16, INT8, UINT8 = map(int, RowType)
@@ -80,6 +93,21 @@ def widen_listed(table: TableRecord, addresses: int, count: int, room: int) -> N
             longs(addresses)[i] = room + 4 * i * table.dim
 
 
+@emitted(types.int64, types.int64)
+def _unaligned_long(code: Code, address: Value) -> Value:
+    return address.load(I64)
+
+
 @inner
-def is_removed(table: TableRecord, position: int) -> bool:
-    return table.version > 0 and ints(table.removed_at)[position] <= table.version
+def visible_from(hidden: int, position: int, rows: int) -> int:
+    """A bit for each of up to 64 of `rows` that is not hidden, from the start of a block."""
+    mask = ~_unaligned_long(hidden + (position >> 3)) if hidden else -1
+    return mask if rows >= 64 else mask & (1 << rows) - 1
+
+
+@inner
+def count_visible(hidden: int, position: int, rows: int) -> int:
+    total = 0
+    for first in range(0, rows, 64):
+        total += bit_count(visible_from(hidden, position + first, rows - first))
+    return total

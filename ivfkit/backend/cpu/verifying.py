@@ -4,6 +4,7 @@ import numpy as np
 
 from ivfkit._core.jit import inner
 from ivfkit.backend.cpu.distance import AT_ONCE, is_zero_direction, measure_eight, precedes
+from ivfkit.backend.cpu.mapped import are_rows_sound
 from ivfkit.backend.cpu.ranking import merge, merge_bytes
 from ivfkit.backend.cpu.records import Job, TableRecord
 from ivfkit.backend.cpu.simd import floats, ints, longs, prefetch, prefetch_bytes
@@ -39,6 +40,10 @@ def measure_positions(table: TableRecord, job: Job, q: int, positions: int, coun
     keys, ids = floats(found_keys), longs(found_ids)
     for i in range(count):
         ids[i] = ints(table.slots)[ints(positions)[i]]
+    if not are_rows_sound(table, found_ids, np.int64(8), count):
+        for i in range(count):
+            keys[i], ids[i] = np.inf, -1
+        return found_keys, found_ids
     for i in range(count):
         longs(addresses)[i] = row_address(table, ids[i])
         if table.norms:

@@ -9,7 +9,7 @@ from ivfkit._core.spans import HasScratch
 from ivfkit.backend.base import Found, Shortcut
 from ivfkit.backend.cpu import threads
 from ivfkit.backend.cpu.costs import most_queries, scan_cost
-from ivfkit.backend.cpu.routines import ROUTINES
+from ivfkit.backend.cpu.routines import ROUTINES, scanning
 from ivfkit.backend.packing import Centroids
 from ivfkit.backend.signs import sigmas_for_nprobe
 from ivfkit.backend.stopping import Rule
@@ -31,13 +31,15 @@ _scratch = _Scratch()
 class WholeSearch:
     def __init__(self, centroids: Centroids, table: Table, effort: int | Rule, k: int) -> None:
         self._held, self._table, self._k = (centroids, effort), table, k  # Compiled code has only their addresses.
-        routines, tables = ROUTINES[table.blocks.codec], (centroids.table.descriptor_address, table.descriptor_address)
+        tables = centroids.table.descriptor_address, table.descriptor_address
         self._given: tuple[float, ...]
         if isinstance(effort, Rule):
-            self._routine, self._width, self._given = routines.search_by_rule, 0, (*tables, effort.record_address)
+            self._routine, self._width = ROUTINES[table.blocks.codec].search_by_rule, 0
+            self._given = (*tables, effort.record_address)
         else:
-            self._routine, self._width = routines.search_nearest, effort
-            self._given = (*tables, effort, sigmas_for_nprobe(effort, table.cells))
+            sigmas = sigmas_for_nprobe(effort, table.cells)
+            self._routine, self._width = scanning(table.blocks.codec, sigmas).search_nearest, effort
+            self._given = (*tables, effort, sigmas)
         self._shape = table.dim, table.cells
 
     def _work_bytes(self, count: int) -> int:
@@ -61,6 +63,7 @@ class WholeSearch:
             threads.split(
                 task, count, self._query_cost(), most_queries(backend, self._work_bytes(101) - self._work_bytes(100))
             )
+        self._table.raise_if_damaged()
         return Found(keys, ids, scanned), min(fewest)
 
     def shortcut(self) -> Shortcut:

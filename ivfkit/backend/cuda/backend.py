@@ -29,6 +29,8 @@ from ivfkit.backend.table import RowSource, Table
 from ivfkit.backend.tally import FixedPoint
 
 _MOST_LOOPING_THREADS = 1 << 18
+_PAGEABLE_MEMORY_ACCESS = 88  # cudaDevAttrPageableMemoryAccess
+_PORTABLE_AND_MAPPED = 3  # cudaHostAllocPortable | cudaHostAllocMapped
 FORKED = 'CUDA cannot be used in a process forked after its first use. Start workers with "spawn", or use device="cpu".'
 
 
@@ -40,6 +42,7 @@ class CudaBackend:
     """See `ivfkit.backend.base.Backend`. No kernel is used before it has given known answers on this GPU."""
 
     work_between_waits = 1 << 41
+    checks_pages = False
 
     def __init__(self, cupy: ModuleType, number: int, arch: int) -> None:
         self.xp, self.name, self._number, self._arch = cupy, f"cuda:{number}", number, arch
@@ -48,6 +51,7 @@ class CudaBackend:
         with self.activate():
             self._common, self._upload_stream = Kernels(self, None, arch), cupy.cuda.Stream(non_blocking=True)
             self.scratch_bytes = min(512 << 20, cupy.cuda.runtime.memGetInfo()[1] // 32)
+            self.reads_any_host_memory = bool(cupy.cuda.runtime.deviceGetAttribute(_PAGEABLE_MEMORY_ACCESS, number))
             self_test.check_common(self)
 
     def prepare(self, dim: int, key: int, bits: int) -> None:
@@ -100,6 +104,22 @@ class CudaBackend:
 
     def spare_bytes(self) -> int:
         return self._free_bytes() // 2 - 2 * self.scratch_bytes
+
+    def has_room(self, size: int) -> bool:
+        return size + 3 * self.scratch_bytes <= self._free_bytes()
+
+    def host_zeros(self, shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
+        """Pinned, so kernels reach it at its own address. CuPy's pool would round the size up to a power of two."""
+        cuda, size = self.xp.cuda, shape[0] * shape[1] * dtype.itemsize
+        try:
+            memory = cuda.PinnedMemoryPointer(cuda.PinnedMemory(size, _PORTABLE_AND_MAPPED), 0)
+        except cuda.runtime.CUDARuntimeError as error:
+            raise MemoryError(
+                f'{size:,} bytes of rows fit neither {self.name} nor the host; use device="cpu"'
+            ) from error
+        rows = np.frombuffer(memory, dtype, shape[0] * shape[1]).reshape(shape)
+        rows.fill(0)
+        return rows
 
     def asarray(self, array: Array) -> Array:
         if isinstance(array, np.ndarray):  # CuPy holds a pinned copy of each upload until the device has taken it.

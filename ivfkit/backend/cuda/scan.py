@@ -20,6 +20,7 @@ from ivfkit.backend.table import BLOCK_ROWS, Table, blocks_for
 
 TOO_WIDE = -2
 _FULL_BATCH, _LEAST_WIDTH = 4096, 8
+_Results = tuple[Array, Array, Array | None]
 
 
 class Queries(NamedTuple):
@@ -35,8 +36,16 @@ class CentroidKeys(NamedTuple):
     counts: Array | None = None  # Cleared.
 
 
+class _Pairing(NamedTuple):
+    """A launch that lists each query's pairs."""
+
+    kernel: str
+    arguments: tuple[object, ...]  # After the table and the pairs.
+    added_bytes: int = 0
+
+
 def _probing(kernels: Kernels, table: Table, width: int, pooled: int, extra_floats: int = 0) -> Shape:
-    stride = int(table.largest_sizes[width - 1]) // BLOCK_ROWS + width
+    stride = max(int(layer.largest_sizes[width - 1]) for layer in table.layers) // BLOCK_ROWS + width
     return Shape(kernels.variant.tile, table.dim, stride, width, table.cells, pooled, extra_floats)
 
 
@@ -44,9 +53,7 @@ def _pieces(found: Found, part: slice) -> Found:
     return found if part.stop - part.start == len(found.keys) else Found(*(field[part] for field in found))
 
 
-def _finish(
-    kernels: Kernels, table: Table, pairs: Pairs, queries: Queries, found: tuple[Array, Array, Array | None]
-) -> None:
+def _finish(kernels: Kernels, table: Table, pairs: Pairs, queries: Queries, found: _Results) -> None:
     k = found[0].shape[1]
     pools, added = pairs.pool(k)
     pairs.bound_blocks(table)
@@ -54,6 +61,18 @@ def _finish(
     cuts = None if table.blocks.codec.is_proven else pairs.part("cuts", np.int64)
     for is_cutting in (False,) if cuts is None else (True, False):
         kernels.launch("merge_blocks", *given, cuts, is_cutting, added_bytes=added)
+
+
+def _each_layer(
+    kernels: Kernels, table: Table, pairs: Pairs, queries: Queries, found: _Results, pairing: _Pairing
+) -> None:
+    """The counts must start cleared. Only the first layer starts the results and counts the rows."""
+    for layer in table.layers:
+        if layer is not table:
+            pairs.part("counts", np.int32).fill(0)
+            queries, found = Queries(queries.prepared), (found[0], found[1], None)
+        kernels.launch(pairing.kernel, pairs.queries, layer, pairs, *pairing.arguments, added_bytes=pairing.added_bytes)
+        _finish(kernels, layer, pairs, queries, found)
 
 
 def scan(kernels: Kernels, table: Table, queries: Queries, probes: Array | None, found: Found, sigmas: float) -> None:
@@ -69,11 +88,11 @@ def scan(kernels: Kernels, table: Table, queries: Queries, probes: Array | None,
         if probes is None:
             pairs = Pairs(kernels, shape, count)
             kernels.launch("code_queries", blocks_of(count, constant("TEAM")), table, pairs, batch.prepared)
+            _finish(kernels, table, pairs, batch, _pieces(found, part))
         else:
             pairs = Pairs(kernels, shape, count, probes=kernels.xp.ascontiguousarray(probes[part], np.int64))
             pairs.part("counts", np.int32).fill(0)
-            kernels.launch("pair_probes", count, table, pairs, batch.prepared)
-        _finish(kernels, table, pairs, batch, _pieces(found, part))
+            _each_layer(kernels, table, pairs, batch, _pieces(found, part), _Pairing("pair_probes", (batch.prepared,)))
 
 
 def measure_centroids(kernels: Kernels, centroids: Centroids, queries: Array, results: CentroidKeys) -> None:
@@ -115,10 +134,8 @@ def search_nearest(
         pairs = Pairs(kernels, shape, part.stop - part.start)
         (queries, room), (pools, added) = _room_in(pairs, table, given[part]), pairs.pool(nprobe)
         measure_centroids(kernels, centroids, given[part], room)
-        kernels.launch(
-            "pair_nearest", pairs.queries, table, pairs, queries.prepared, room.keys, pools, added_bytes=added
-        )
-        _finish(kernels, table, pairs, queries, _pieces(found, part))
+        nearest = _Pairing("pair_nearest", (queries.prepared, room.keys, pools), added)
+        _each_layer(kernels, table, pairs, queries, _pieces(found, part), nearest)
 
 
 def affordable_width(kernels: Kernels, table: Table, queries: int, k: int) -> int:
@@ -139,9 +156,8 @@ def search_by_rule(
         pairs, (best, ids, scanned) = Pairs(kernels, shape, part.stop - part.start), _pieces(found, part)
         queries, room = _room_in(pairs, table, given[part])
         route(kernels, centroids, given[part], room)
-        choosing = (pairs.queries, table, pairs, rule, queries.prepared, room.keys, room.keys[-pairs.queries :])
-        kernels.launch("pair_first_round", *choosing)
-        _finish(kernels, table, pairs, queries, (best, ids, scanned))
+        choosing = (rule, queries.prepared, room.keys, room.keys[-pairs.queries :])
+        _each_layer(kernels, table, pairs, queries, (best, ids, scanned), _Pairing("pair_first_round", choosing))
         pairs.part("counts", np.int32).fill(0)
-        kernels.launch("pair_second_round", *choosing, k, best, scanned)
-        _finish(kernels, table, pairs, Queries(queries.prepared), (best, ids, None))
+        second = _Pairing("pair_second_round", (*choosing, k, best.copy() if table.more else best, scanned))
+        _each_layer(kernels, table, pairs, Queries(queries.prepared), (best, ids, None), second)

@@ -4,7 +4,7 @@ Their rows are small integers, so sums are exact and distances nearly so. Sizes 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from ivfkit.backend.errors import DeviceError
 from ivfkit.backend.packing import Centroids, Groups, no_results, packed_table
 from ivfkit.backend.signs import frame_around
 from ivfkit.backend.stopping import Rule, Shape
-from ivfkit.backend.table import RowSource, page_addresses
+from ivfkit.backend.table import RowSource, mask_length, page_addresses
 from ivfkit.backend.tally import SUMS_AT, FixedPoint, Report, objective_of
 
 _SIZES = np.array([150, 0, 37, 113])  # Of the cells.
@@ -55,7 +55,9 @@ def _group_sums(rows: np.ndarray, labels: np.ndarray, groups: int) -> np.ndarray
 
 
 def _source_over(backend: Backend, rows: Array, row_type: RowType) -> RowSource:
-    return RowSource(row_type, backend.asarray(page_addresses(rows)), None, backend.asarray(np.arange(len(rows))), rows)
+    return RowSource(
+        row_type, backend.asarray(page_addresses(rows)), None, backend.asarray(np.arange(len(rows))), (rows,)
+    )
 
 
 def check_common(backend: Backend) -> None:
@@ -76,6 +78,11 @@ def check_common(backend: Backend) -> None:
         backend.read_rows(source, backend.asarray(slots), copied)
         _expect(backend, "storing rows", row_type.widen(to_host(store)), given[::-1])
         _expect(backend, "reading rows", copied, given[::-1])
+
+    on_host = backend.host_zeros(rows.shape, rows.dtype)
+    on_host[:] = rows[::-1]
+    backend.read_rows(_source_over(backend, on_host, RowType.FLOAT32), backend.asarray(slots), copied)
+    _expect(backend, "reading the host's rows", copied, rows[::-1])
 
     tally, labels = xp.zeros(_SUMS_IN.tally_length(20, 45), np.int64), slots % 19  # The last group is empty.
     backend.sum_rows(_SUMS_IN.sums_of(tally, 20, 45), _SUMS_IN, on_device, backend.asarray(labels), None)
@@ -137,7 +144,8 @@ class _Problem:
             found = backend.search(origins, table, queries[:9], Rule(spreads, 9, limit, Shape(1e-9, 0, 1)), 5)[0]
             self.expect_best("a search for a recall", found.keys, found.ids, expected)
 
-        table.blocks.bases[: _SIZES[0] : 2] = np.inf  # A filter.
+        hidden = np.full(mask_length(len(table.blocks.codes)), 0x5555, np.uint16)
+        table = replace(table, hidden=backend.asarray(hidden))
         allowed, (keys, ids) = (np.arange(count) % 2 == 1) | (cells > 0), no_results(backend, len(queries), 2)
         backend.scan(
             table, queries, backend.asarray(np.tile(np.array([0, -1], np.int64), (len(queries), 1))), keys, ids

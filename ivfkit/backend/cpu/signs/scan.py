@@ -7,12 +7,12 @@ from ivfkit._core.metrics import IP
 from ivfkit.backend import signs
 from ivfkit.backend.cpu.coding import WORD_BYTES, residual_bytes
 from ivfkit.backend.cpu.distance import precedes
+from ivfkit.backend.cpu.mapped import request_cells, sound_size
 from ivfkit.backend.cpu.ranking import NO_THRESHOLD, kth_or_above, pad
-from ivfkit.backend.cpu.records import SHEET, Job, Sheet, TableRecord, sheet_at
+from ivfkit.backend.cpu.records import SHEET, Job, Sheet, TableRecord, sheet_at, table_at
 from ivfkit.backend.cpu.signs.coding import CodedQuery, code_query
 from ivfkit.backend.cpu.signs.screen import ENTRIES_AT_ONCE, ENTRY_BYTES, deal, list_between, list_blocks, write_floors
 from ivfkit.backend.cpu.simd import floats, ints, longs, prefetch
-from ivfkit.backend.cpu.stored import is_removed
 from ivfkit.backend.cpu.verifying import keep_best, measure_positions
 from ivfkit.backend.table import BLOCK_ROWS
 
@@ -71,7 +71,7 @@ def _restore_keys(job: Job, sheet: Sheet, q: int) -> None:
     _forget_beaten(job, sheet, q)
     for entry in range(sheet.raised, sheet.raised + _RAISED_BYTES * sheet.raised_count, _RAISED_BYTES):
         row_id, key, at = longs(entry)[0], floats(entry)[3], job.k - 1
-        while ids[at] != row_id:
+        while at and ids[at] != row_id:
             at -= 1
         while at and precedes(key, row_id, keys[at - 1], ids[at - 1]):
             keys[at], ids[at], at = keys[at - 1], ids[at - 1], at - 1
@@ -97,15 +97,15 @@ def _measure(table: TableRecord, job: Job, sheet: Sheet, q: int, positions: int,
 
 @inner
 def _candidates(table: TableRecord, sheet: Sheet, blocks: int, above: float, up_to: float) -> int:
-    """Put the positions of the present rows whose floors lie in a range in `places`, and those floors in `spare`."""
-    places, kept = ints(sheet.places), 0
-    for i in range(list_between(sheet.floors, blocks * BLOCK_ROWS, above, up_to, sheet.places, sheet.spare)):
+    """Put the positions of the rows whose floors lie in a range in `places`, and those floors in `spare`."""
+    places = ints(sheet.places)
+    count = list_between(sheet.floors, blocks * BLOCK_ROWS, above, up_to, sheet.places, sheet.spare)
+    for i in range(count):
         place = np.uint64(places[i])
         position = ints(sheet.listed)[place // np.uint64(BLOCK_ROWS) * np.uint64(4)] * BLOCK_ROWS + (places[i] & 15)
         prefetch(table.slots + 4 * position)
-        places[kept], floats(sheet.spare)[kept] = position, floats(sheet.floors)[place]
-        kept += not is_removed(table, position)
-    return kept
+        places[i], floats(sheet.spare)[i] = position, floats(sheet.floors)[place]
+    return count
 
 
 @inner
@@ -146,13 +146,27 @@ def scan_cells(
     table: TableRecord, job: Job, sheet: Sheet, q: int, coded: CodedQuery, cells: int, keys: int, count: int
 ) -> int:
     """Merge `count` cells, every other int32 of `cells`, into query q's best. Returns their eligible rows."""
-    rows, blocks, written, sheet.raised_count = 0, 0, 0, 0
+    rows = 0
+    for i in range(count):
+        rows += ints(table.eligible)[ints(cells)[2 * i]]
+    while True:
+        _scan_layer(table, job, sheet, q, coded, cells, keys, count)
+        if not table.more:
+            return rows
+        table = table_at(table.more)
+
+
+@inner
+def _scan_layer(
+    table: TableRecord, job: Job, sheet: Sheet, q: int, coded: CodedQuery, cells: int, keys: int, count: int
+) -> None:
+    request_cells(table, cells, count)
+    blocks, written, sheet.raised_count = 0, 0, 0
     least_key = np.float32(-np.inf) if table.key == IP else signs.least_key_served(coded.noise)
     sigmas = np.float32(sheet.sigmas)
     for i in range(count):
-        cell, key, query = ints(cells)[2 * i], floats(keys)[i], coded
-        rows += ints(table.eligible)[cell]
-        left, start = ints(table.sizes)[cell] if ints(table.eligible)[cell] else 0, ints(table.starts)[cell]
+        cell, key, query = np.int64(ints(cells)[2 * i]), floats(keys)[i], coded
+        left, start = sound_size(table, cell) if ints(table.eligible)[cell] else 0, ints(table.starts)[cell]
         is_own = key < least_key and left > 0
         if is_own:
             _write(table, sheet, coded, np.bool_(True), written, blocks)
@@ -173,7 +187,6 @@ def scan_cells(
     if blocks:
         _sift(table, job, sheet, q, blocks)
     _restore_keys(job, sheet, q)
-    return rows
 
 
 @inner

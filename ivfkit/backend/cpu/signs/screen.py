@@ -66,10 +66,10 @@ def _matched(code: Code, block: Value, ahead: Value, tables: Value, words: Value
     return total.value.convert("sitofp", F32)
 
 
-@emitted(types.void, types.UniTuple(_address, 5), types.UniTuple(_count, 2), types.UniTuple(types.boolean, 2), _float, _float)
-def _floors(code: Code, addresses: Value, sizes: Value, flags: Value, gain: Value, magnitudes: Value) -> None:
-    (codes, bases, tables, listed, floors), (words, count) = addresses.fields(), sizes.fields()
-    (is_masked, is_folded), block_bytes = flags.fields(), (words + 2) * WORD_BYTES
+@emitted(types.void, types.UniTuple(_address, 6), types.UniTuple(_count, 2), types.boolean, _float, _float)
+def _floors(code: Code, addresses: Value, sizes: Value, is_folded: Value, gain: Value, magnitudes: Value) -> None:
+    (codes, bases, hidden, tables, listed, floors), (words, count) = addresses.fields(), sizes.fields()
+    block_bytes = (words + 2) * WORD_BYTES
     last, lead = listed + (count - 1) * ENTRY_BYTES, (code.value(_BYTES_AHEAD, I64) / block_bytes + 1) * ENTRY_BYTES
     with code.loop(0, count) as i:
         entry = listed + i * ENTRY_BYTES
@@ -80,20 +80,25 @@ def _floors(code: Code, addresses: Value, sizes: Value, flags: Value, gain: Valu
         product = _matched(code, block, ahead, tables, words).fma(2, -magnitudes)
         scalars = block + words * WORD_BYTES
         constant = is_folded.choose(scalars + signs.FOLDED * WORD_BYTES, base).load(LANES) + (entry + 8).load(F32)
-        floor = (scalars + signs.FACTOR * WORD_BYTES).load(LANES).fma(product.fma(gain, -(entry + 12).load(F32)), constant)
-        kept = code.variable((code.lanes(_WHOLE) < (entry + 4).load(I32)).choose(floor.max(LOWEST_FLOOR), np.inf), LANES)
-        with code.when(is_masked):
-            (bases + later * WORD_BYTES).prefetch()
-            kept.value = (base.load(LANES) < np.inf).choose(kept.value, np.inf)
+        floor = (
+            (scalars + signs.FACTOR * WORD_BYTES).load(LANES).fma(product.fma(gain, -(entry + 12).load(F32)), constant)
+        )
+        kept = code.variable(
+            (code.lanes(_WHOLE) < (entry + 4).load(I32)).choose(floor.max(LOWEST_FLOOR), np.inf), LANES
+        )
+        with code.when(hidden > 0):
+            kept.value = code.flags((hidden + number * 2).load(I16)).choose(code.value(np.inf, LANES), kept.value)
         (floors + i * WORD_BYTES).store(kept.value)
 
 
 @inner
 def write_floors(table: TableRecord, query: CodedQuery, is_folded: bool, listed: int, count: int, floors: int) -> None:
-    """Infinity for a position that is past its cell's end, or that a filter excludes."""
-    addresses, gain = (table.codes, table.bases, query.tables, listed, floors), np.float32(-1 if table.key == IP else -2)
-    sizes, flags = (np.int64(table.words), count), (table.is_masked > 0, is_folded)
-    _floors(addresses, sizes, flags, gain * query.scale, query.magnitudes)
+    """Infinity for a position that is past its cell's end, or hidden."""
+    addresses, gain = (
+        (table.codes, table.bases, table.hidden, query.tables, listed, floors),
+        np.float32(-1 if table.key == IP else -2),
+    )
+    _floors(addresses, (np.int64(table.words), count), is_folded, gain * query.scale, query.magnitudes)
 
 
 @emitted(types.void, _address, _count, _address, _count)

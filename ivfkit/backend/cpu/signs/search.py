@@ -92,7 +92,7 @@ def search_nearest(
     for q in range(len(queries)):
         coded, at = code_for_all(table, job, sheet, q), q * nprobe
         scanned[q] = scan_cells(table, job, sheet, q, coded, probes + 8 * at, cell_keys + 4 * at, nprobe)
-    return fewest(scanned)
+    return fewest(cells, scanned)
 
 
 @inner
@@ -145,4 +145,4 @@ def search_by_rule(
         scanned[q] = _scan_routed(table, job, sheet, q, coded, seen, listed, total)
         total = list_second_round(table, job, rule, seen, q, last, scores, listed)
         scanned[q] += _scan_routed(table, job, sheet, q, coded, seen, listed, total)
-    return fewest(scanned)
+    return fewest(cells, scanned)

@@ -1,0 +1,217 @@
+"""A folder's files: which are ours, who may write them, and when they go. None is changed once it has its name."""
+
+import contextlib
+import errno
+import json
+import os
+import re
+import secrets
+import zlib
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock, Timeout
+
+from ivfkit.io.atomic import lock_file, replacing, sync_folder
+from ivfkit.persistence import format_1, journal, segment_file
+from ivfkit.persistence.container import FORMAT_VERSION, PathLike, blaming, check_version, damage
+from ivfkit.persistence.journal import Extent, Journal, Reading
+from ivfkit.persistence.tensor_file import TensorFile
+from ivfkit.storage.part import Contents
+from ivfkit.storage.partition import Partition
+from ivfkit.storage.segment import Segment
+
+_LOCK, _SEAL = ".lock", "journal.crc"
+_OUR_FILE = re.compile(r"(head|rows|names)-[0-9a-f]{16}\.ivf")
+_DRAFT = re.compile(r"\.(head-|rows-|names-|journal\.).*\.tmp")
+
+
+class Manifest(NamedTuple):
+    head: str  # The file with the centroids, the calibration, and the removals.
+    segments: Sequence[str]
+    names: Sequence[str]  # Files of string ids.
+    period: str  # The head with which the present calibration began,
+    first_segments: Sequence[str]  # and the rows that it began with, until they have been measured.
+
+    @property
+    def files(self) -> set[str]:
+        return {self.head, *self.segments, *self.names, *self.first_segments}
+
+    def encoded(self) -> bytes:
+        return json.dumps({"version": FORMAT_VERSION, **self._asdict()}).encode()
+
+    @classmethod
+    def decoded(cls, body: bytes, folder: Path) -> "Manifest":
+        with blaming(folder):
+            fields = json.loads(body)
+            check_version(folder, fields.pop("version"))
+            manifest = cls(**fields)
+            if not all(map(_OUR_FILE.fullmatch, manifest.files)):
+                raise ValueError("its manifest names a file that is not its own")
+            return manifest
+
+
+def new_name(kind: str) -> str:
+    return f"{kind}-{secrets.token_hex(8)}.ivf"
+
+
+class Folder:
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path).absolute()
+
+    @property
+    def holds_index(self) -> bool:
+        return (self.path / journal.NAME).exists()
+
+    @property
+    def is_format_1(self) -> bool:
+        return not self.holds_index and (self.path / format_1.MANIFEST).exists()
+
+    def check_vacant(self) -> None:
+        """A start that was killed before it had any rows leaves only what can be swept."""
+        if self.path.exists() and not (
+            self.path.is_dir()
+            and all(
+                name == _LOCK or (name.startswith("head-") and _OUR_FILE.fullmatch(name)) or _DRAFT.fullmatch(name)
+                for name in os.listdir(self.path)
+            )
+        ):
+            raise FileExistsError(
+                f"{self.path} is not empty, and a new index would not replace it; choose another path"
+            )
+
+    def open_journal(self) -> Journal:
+        if not self.holds_index:
+            raise damage(self.path, f"it has no {journal.NAME}, as after a build that was stopped")
+        return Journal(self.path / journal.NAME)
+
+    def read_journal(self, manifest: bytes = b"", after: int = 0) -> Reading:
+        with contextlib.closing(self.open_journal()) as opened:
+            return opened.read(manifest, after)
+
+    def file(self, name: str) -> TensorFile:
+        file = TensorFile(self.path / name)
+        if file.header.get("name") != name:
+            raise damage(file.path, "another file has been given its name")
+        return file
+
+    def write_rows(self, partition: Partition, pieces: Sequence[Contents], progress: bool | None) -> str:
+        name = new_name("rows")
+        segment_file.write(self.path / name, partition, pieces, progress, {"name": name}, {})
+        return name
+
+    def write_segment(self, partition: Partition, pieces: Sequence[Contents], progress: bool | None) -> Segment:
+        return Segment(segment_file.read(self.file(self.write_rows(partition, pieces, progress)), partition))
+
+    def sweep(self, kept: Collection[str]) -> None:
+        """Delete the files of earlier states and failed changes. Readers that have mapped one can still read it."""
+        with contextlib.suppress(OSError):
+            for name in os.listdir(self.path):
+                if (_OUR_FILE.fullmatch(name) or _DRAFT.fullmatch(name)) and name not in kept:
+                    with contextlib.suppress(OSError):
+                        (self.path / name).unlink()
+
+    def _journal_checksum(self) -> bytes:
+        return b"%08x\n" % zlib.crc32((self.path / journal.NAME).read_bytes())
+
+    def check_journal(self) -> None:
+        """Every byte of a closed one. SQLite's unused bytes have no checksum while it is being written."""
+        with contextlib.closing(self.open_journal()) as opened:
+            opened.check_whole()
+        with contextlib.suppress(FileNotFoundError):
+            seal = (self.path / _SEAL).read_bytes()
+            if seal != self._journal_checksum() and seal == (self.path / _SEAL).read_bytes():
+                raise damage(self.path / journal.NAME, f"it does not match {_SEAL}")
+
+
+class Writer:
+    """The one right to change a folder, which lasts until `close` or the end of the process."""
+
+    def __init__(self, folder: Folder, seconds_to_wait: float = 0) -> None:
+        self.folder, self.process = folder, os.getpid()
+        self._journal: Journal | None = None
+        self._lock = FileLock(lock_file(folder.path / _LOCK, folder.path), thread_local=False)
+        try:
+            self._lock.acquire(timeout=seconds_to_wait)
+        except Timeout:
+            remedy = 'close that index first, or open this one with mode "r"'
+            raise BlockingIOError(errno.EAGAIN, f"{folder.path} is already open for writing; {remedy}") from None
+
+    @property
+    def journal(self) -> Journal:
+        if self._journal is None:
+            (self.folder.path / _SEAL).unlink(missing_ok=True)
+            sync_folder(self.folder.path)
+            opened = self.folder.open_journal()
+            opened.start_writing()
+            self._journal = opened
+        return self._journal
+
+    def abandon(self) -> None:
+        """Roll back any transaction that an interruption has left open."""
+        if self._journal:
+            self._journal.roll_back()
+
+    def commit(self, manifest: Manifest, last: int | None = None) -> Extent:
+        """Make the folder's index the one of these files. `last` is the journal's last number, if it is known."""
+        path = self.folder.path / journal.NAME
+        if self.folder.holds_index:
+            number = 1 + (self.journal.read().extent.last if last is None else last)
+            self.journal.write(extent := Extent(number, number), manifest.encoded())
+        else:
+            Journal.create(draft := path.with_name(f".{path.name}.{secrets.token_hex(6)}.tmp"), manifest.encoded())
+            with replacing(path) as file:
+                file.write(draft.read_bytes())
+            extent = Extent(1, 1)
+        self.folder.sweep(manifest.files)
+        return extent
+
+    def close(self) -> None:
+        if self.process != os.getpid():
+            return
+        try:
+            if self.folder.holds_index and not (self.folder.path / _SEAL).exists():
+                with (
+                    contextlib.suppress(OSError, ValueError),
+                    contextlib.closing(self._journal or self.folder.open_journal()) as opened,
+                ):
+                    if opened.settle():
+                        opened.close()
+                        with replacing(self.folder.path / _SEAL) as file:
+                            file.write(self.folder._journal_checksum())
+        finally:
+            self.release()
+
+    def release(self) -> None:
+        self._lock.release(force=True)
+
+
+@contextlib.contextmanager
+def starting(folder: Folder) -> Iterator[Writer]:
+    """For a new index. If the block fails, nothing of it is left."""
+    folder.check_vacant()
+    if not folder.path.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {folder.path}: the folder {folder.path.parent} does not exist")
+    was_there = folder.path.exists()
+    folder.path.mkdir(exist_ok=True)
+    sync_folder(folder.path.parent)
+    writer = Writer(folder)
+    try:
+        folder.check_vacant()  # Again, now that nobody else can start.
+    except BaseException:
+        writer.release()
+        raise
+    try:
+        yield writer
+    except BaseException:
+        with contextlib.suppress(OSError):
+            for name in (journal.NAME, _SEAL):
+                (folder.path / name).unlink(missing_ok=True)
+        folder.sweep(())
+        writer.close()
+        with contextlib.suppress(OSError):
+            (folder.path / _LOCK).unlink(missing_ok=True)
+            if not was_there:
+                folder.path.rmdir()
+        raise
