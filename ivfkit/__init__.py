@@ -7,9 +7,10 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from ivfkit.backend.errors import DeviceError
+    from ivfkit.curation.duplicates import find_duplicates
     from ivfkit.estimators.kmeans import KMeans
     from ivfkit.estimators.minibatch import MiniBatchKMeans
-    from ivfkit.estimators.neighbors import KNeighborsTransformer
+    from ivfkit.estimators.neighbors import KNeighborsTransformer, RadiusNeighborsTransformer
     from ivfkit.index.building import build, from_faiss, load, open, train_centroids
     from ivfkit.index.health import HealthReport
     from ivfkit.index.ivf_index import IVFIndex
@@ -26,11 +27,13 @@ _MODULES = {
     "KMeans": "estimators.kmeans",
     "KNeighborsTransformer": "estimators.neighbors",
     "MiniBatchKMeans": "estimators.minibatch",
+    "RadiusNeighborsTransformer": "estimators.neighbors",
     "RadiusResult": "search.results",
     "RecallCurve": "search.results",
     "SearchResult": "search.results",
     "Selection": "search.selection",
     "build": "index.building",
+    "find_duplicates": "curation.duplicates",
     "from_faiss": "index.building",
     "load": "index.building",
     "open": "index.building",
@@ -40,9 +43,9 @@ _MODULES = {
 }
 
 __all__ = [
-    "DeviceError", "HealthReport", "IVFIndex", "KMeans", "KNeighborsTransformer", "MiniBatchKMeans", "RadiusResult",
-    "RecallCurve", "SearchResult", "Selection", "build", "from_faiss", "load", "open", "read_metadata", "read_vectors",
-    "train_centroids",
+    "DeviceError", "HealthReport", "IVFIndex", "KMeans", "KNeighborsTransformer", "MiniBatchKMeans",
+    "RadiusNeighborsTransformer", "RadiusResult", "RecallCurve", "SearchResult", "Selection", "build",
+    "find_duplicates", "from_faiss", "load", "open", "read_metadata", "read_vectors", "train_centroids",
 ]  # fmt: skip
 
 

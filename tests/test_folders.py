@@ -174,7 +174,8 @@ def test_one_writer_at_a_time(tmp_path):
         with pytest.raises(ValueError, match="closed"):
             call()
     index.close()
-    assert len(ivfkit.open(tmp_path, "a", dim=16)) == len(ivfkit.open(tmp_path, "a")) == 1000
+    ivfkit.open(tmp_path, "a", dim=16).add(X[0])  # Dropping it frees the folder too.
+    assert len(ivfkit.open(tmp_path, "a")) == 1001
 
 
 def test_a_fork_neither_writes_nor_frees_the_folder(tmp_path):

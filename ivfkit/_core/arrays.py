@@ -52,7 +52,7 @@ def as_array(value: Any) -> Array:
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise ValueError("the array has masked entries; fill or drop them first")
     if hasattr(value, "tocsr"):
-        raise TypeError("sparse input is not supported; pass a dense array, such as X.toarray()")
+        raise TypeError("sparse input is only for KMeans and MiniBatchKMeans; pass a dense array, such as X.toarray()")
     if library_of(value) == "pyarrow":
         return from_arrow(value)
     if _is_instance(value, "torch", "Tensor"):

@@ -29,6 +29,7 @@ _SOURCES = (
     "_core/*.py",
     "backend/*.py",
     "backend/cpu/**/*.py",
+    "curation/groups.py",
     "metadata/*.py",
     "storage/ledger.py",
     "storage/masks.py",

@@ -13,7 +13,7 @@ from filelock import FileLock
 
 import ivfkit
 from ivfkit.cli import plots
-from ivfkit.cli.source import Asked, Settings, Source, listed
+from ivfkit.cli.source import Asked, Nearness, Settings, Source, listed
 from ivfkit.index import opening
 from ivfkit.index.evaluation import recall_against_speed
 from ivfkit.inputs.columns import BASE_NAMES, QUERY_NAMES, TRUTH_NAMES, Wanted
@@ -241,7 +241,7 @@ def info(path: Path, plot: Path | None) -> Report:
     return {**_summary(index), **sizes, **report.to_dict()}
 
 
-def cluster(source: Source, k: int, output: Path | None, metric: str, seed: int, device: str) -> Report:
+def cluster(source: Source, k: int, output: Path | None, metric: str, balanced: bool, seed: int, device: str) -> Report:
     if output is None and not source.path.exists():
         vectors.files_at(source.path)  # Raises, unless it is a glob.
         raise ValueError("a glob gives no name to the output; give one with -o")
@@ -250,7 +250,30 @@ def cluster(source: Source, k: int, output: Path | None, metric: str, seed: int,
     for path in written:
         _check_output(path, outputs.CLUSTER_SUFFIXES, source.path)
     rows, ids = _read(source)
-    model = ivfkit.KMeans(k, metric=metric, random_state=seed, device=device).fit(rows)
+    model = ivfkit.KMeans(k, metric=metric, balanced=balanced, random_state=seed, device=device).fit(rows)
     outputs.write_clusters(output, model.labels_, model.cluster_centers_, ids)
     figures = {"rows": len(rows), "clusters": k, "inertia": model.inertia_, "rounds": model.n_iter_}
+    figures["largest_cluster"] = int(np.bincount(model.labels_).max())
     return {**figures, "saved": ", ".join(map(str, written))}
+
+
+def dedup(source: Source, output: Path, nearness: Nearness, plot: Path | None, device: str) -> Report:
+    from ivfkit.curation.duplicates import labels_by_threshold
+
+    _check_output(output, (".npz", *outputs.TABLE_SUFFIXES), source.path)
+    if plot is not None:
+        _check_output(plot, plots.SUFFIXES, source.path)
+    (rows, ids), (threshold, metric, recall, seed) = _read(source), nearness
+    thresholds = [threshold, *(plots.thresholds_around(threshold, metric) if plot else ())]
+    numbers, dropped = np.arange(len(rows)), {}
+    for each, labels in zip(
+        thresholds, labels_by_threshold(rows, thresholds, metric, recall, seed, device, None), strict=True
+    ):
+        if not dropped:
+            named = numbers if ids is None else ids
+            outputs.write_table(output, {"id": named, "group": named[labels], "keep": labels == numbers})
+            groups = int((np.bincount(labels, minlength=1) > 1).sum())
+        dropped[each] = int((labels != numbers).sum())
+    if plot is not None:
+        plots.dropped_against_threshold(dropped, threshold, metric, plot)
+    return {"rows": len(rows), "groups": groups, "dropped": dropped[threshold], "saved": str(output)}

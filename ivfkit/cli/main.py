@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 import ivfkit
 from ivfkit._core.printable import printable
-from ivfkit.cli.source import Asked, Settings, Source
+from ivfkit.cli.source import Asked, Nearness, Settings, Source
 
 app = typer.Typer(
     help="Cluster vectors and search them, on a GPU or the CPU.",
@@ -232,6 +232,7 @@ def cluster(
         Path | None, Option("--output", "-o", help=".npz or .csv; by default VECTORS.clusters.npz.")
     ] = None,
     metric: Annotated[str, Option(help="l2 or cosine.")] = "l2",
+    balanced: Annotated[bool, Option("--balanced", help="Aim at no cluster above twice the mean size.")] = False,
     seed: Seed = 0,
     columns: Columns = None,
     member: Member = None,
@@ -242,9 +243,32 @@ def cluster(
 ) -> None:
     """Run k-means, and write the labels and centres."""
     _show(
-        _actions().cluster(Source(vectors, columns, member, id_column, header), k, output, metric, seed, device),
+        _actions().cluster(
+            Source(vectors, columns, member, id_column, header), k, output, metric, balanced, seed, device
+        ),
         as_json,
     )
+
+
+@app.command()
+def dedup(
+    vectors: Vectors,
+    threshold: Annotated[float, Option(help="The most that copies differ: 1 - cos, or for l2 the squared distance.")],
+    output: Annotated[Path, Option("--output", "-o", help="Where to write: .csv, .parquet or .npz.")],
+    metric: Annotated[str, Option(help="cosine, l2 or ip.")] = "cosine",
+    recall: Annotated[float, Option(help="The share of true pairs to join; 1 is exact.")] = 0.99,
+    plot: Plot = None,
+    seed: Seed = 0,
+    columns: Columns = None,
+    member: Member = None,
+    id_column: IdColumn = None,
+    header: Header = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Find near copies, and write each row's group and whether to keep it."""
+    source = Source(vectors, columns, member, id_column, header)
+    _show(_actions().dedup(source, output, Nearness(threshold, metric, recall, seed), plot, device), as_json)
 
 
 @app.command()

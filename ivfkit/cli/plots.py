@@ -1,4 +1,4 @@
-"""The figures of `eval` and `info`."""
+"""The figures of `eval`, `info` and `dedup`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ivfkit._core.extras import require
+from ivfkit.curation.duplicates import LARGEST_COSINE_THRESHOLD
 from ivfkit.index.evaluation import Point
 from ivfkit.index.health import HealthReport
 from ivfkit.io.atomic import replacing
@@ -50,4 +51,28 @@ def cells_and_drift(report: HealthReport, path: Path) -> None:
     verdict = "retrain" if report.needs_retrain else "no need to retrain"
     drift.set(xlabel="% of rows at first", ylabel="% of rows now", title=f"Drift {report.drift:.2f}: {verdict}")
     drift.legend()
+    save(figure, path)
+
+
+def thresholds_around(threshold: float, metric: str) -> list[float]:
+    if metric == "ip":
+        return [threshold + abs(threshold) * step for step in (-0.1, -0.05, -0.02, 0.02, 0.05, 0.1)]
+    around = [(threshold or 0.01) * factor for factor in (0.125, 0.25, 0.5, 0.75, 1.5, 2)]
+    return [each for each in around if metric != "cosine" or each <= LARGEST_COSINE_THRESHOLD]
+
+
+def dropped_against_threshold(dropped: dict[float, int], chosen: float, metric: str, path: Path) -> None:
+    figure = new_figure(6)
+    axes = figure.subplots()
+    axes.plot(*zip(*sorted(dropped.items()), strict=True), marker="o")
+    axes.axvline(chosen, color="grey", linewidth=1)
+    unit = {"cosine": "1 - cos", "l2": "squared distance"}.get(metric, "inner product")
+    axes.set(
+        xlabel=f"threshold ({unit})",
+        ylabel="rows dropped",
+        title=f"At {chosen:g}, {dropped[chosen]:,} rows are dropped",
+    )
+    axes.set_ylim(bottom=0)
+    axes.yaxis.set_major_formatter("{x:,.0f}")
+    axes.grid(alpha=0.3)
     save(figure, path)

@@ -29,5 +29,12 @@ class Asked(NamedTuple):
     keep: str | None
 
 
+class Nearness(NamedTuple):
+    threshold: float
+    metric: str
+    recall: float
+    seed: int
+
+
 def listed(names: str | None) -> list[str] | None:
     return None if names is None else [name.strip() for name in names.split(",")]

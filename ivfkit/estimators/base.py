@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
@@ -15,8 +16,9 @@ from ivfkit._core.arguments import one_of, real_number, whole_number
 from ivfkit._core.arrays import Array, Matrix, as_array, is_dask_array, like, to_host
 from ivfkit._core.metrics import METRICS
 from ivfkit.backend.base import Backend
+from ivfkit.estimators import sparse
 from ivfkit.estimators.validation import checked_matrix, checked_weights, choose_offset
-from ivfkit.inputs.rows import Rows
+from ivfkit.inputs.rows import MAX_DIM, Rows
 from ivfkit.training import passes, seeding
 from ivfkit.training.data import Dataset, LocalDataset, Shard
 from ivfkit.training.model import Model, Setup, result_dtype
@@ -52,26 +54,63 @@ class CentroidEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clust
         return self._apply(X, distances=True)
 
     def fit_predict(self, X: ArrayLike, y: object = None, sample_weight: ArrayLike | None = None) -> Array:
+        """Fit, and return each row's label."""
         return self.fit(X, sample_weight=sample_weight).labels_
 
     def fit_transform(self, X: ArrayLike, y: object = None, sample_weight: ArrayLike | None = None) -> Array:
+        """Fit, and return each row's distance to every centre."""
         return self.fit(X, sample_weight=sample_weight).transform(X)
 
     def score(self, X: ArrayLike, y: object = None, sample_weight: ArrayLike | None = None) -> float:
         """The negated inertia of X."""
         check_is_fitted(self)
+        if self._takes_as_sparse(X):
+            found = self._apply_sparse(X, nearest_only=True)[1][:, 0]
+            weights = checked_weights(sample_weight, len(found))
+            return -float(found.sum(dtype=np.float64) if weights is None else weights @ found)
         with self._dataset(X, sample_weight, first=False) as (data, _):
             passes.check_rows(data)
             return -data.metric.inertia_unit * passes.objective(data, data.backend.asarray(self._model().centroids))
 
     def _apply(self, X: ArrayLike, distances: bool) -> Array:
         check_is_fitted(self)
+        if self._takes_as_sparse(X):
+            labels, found = self._apply_sparse(X, nearest_only=not distances)
+            return labels if not distances else found if self.metric == "cosine" else np.sqrt(found, out=found)
         matrix = checked_matrix(self, X, reset=False)
         if is_dask_array(matrix):
             from ivfkit.distributed.clustering import apply_lazily
 
             return apply_lazily(self._model(), matrix, distances)
         return self._model().apply(matrix.array, distances)
+
+    def _takes_as_sparse(self, X: ArrayLike) -> bool:
+        return bool(issparse(X) or self.cluster_centers_.shape[1] > MAX_DIM)
+
+    def _apply_sparse(self, X: ArrayLike, nearest_only: bool) -> tuple[np.ndarray, np.ndarray]:
+        rows, centres = sparse.checked_sparse(self, X, reset=False), to_host(as_array(self.cluster_centers_))
+        return sparse.distances(rows, centres, self.metric == "cosine", nearest_only)
+
+    def _fit_sparse(
+        self,
+        twin: BaseEstimator,
+        X: ArrayLike,
+        sample_weight: ArrayLike | None,
+        cosine_rounds: int,
+        is_step: bool = False,
+    ) -> None:
+        rows = sparse.checked_sparse(self, X, reset=not hasattr(twin, "cluster_centers_"))
+        weights = checked_weights(sample_weight, rows.shape[0])
+        (twin.partial_fit if is_step else twin.fit)(rows, sample_weight=weights)
+        for name in ("cluster_centers_", "labels_", "inertia_", "n_iter_", "n_steps_"):
+            vars(self).pop(name, None)
+            vars(self).update({name: getattr(twin, name)} if hasattr(twin, name) else {})
+        self._offset, self.objectives_ = None, np.zeros(0)
+        if self.metric == "cosine":
+            rounds = min(cosine_rounds, self.max_iter - getattr(twin, "n_iter_", 0))
+            self.cluster_centers_, self.labels_, self.inertia_ = sparse.on_the_sphere(
+                rows, twin.cluster_centers_, weights, rounds
+            )
 
     def _model(self) -> Model:
         # From the public attribute each time, because users do assign to it.
@@ -161,4 +200,5 @@ class CentroidEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clust
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        tags.input_tags.sparse = True
         return tags

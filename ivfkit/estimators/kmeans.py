@@ -5,21 +5,27 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.sparse import issparse
+from sklearn import cluster
 from sklearn.exceptions import ConvergenceWarning
 
-from ivfkit._core.arguments import one_of
+from ivfkit._core.arguments import flag, one_of
+from ivfkit.estimators import sparse
 from ivfkit.estimators.base import CentroidEstimator
 from ivfkit.estimators.updating import updated
 from ivfkit.estimators.validation import Init, RandomState, seed_from
 from ivfkit.training import passes
-from ivfkit.training.lloyd import lloyd
+from ivfkit.training.lloyd import Goal, lloyd
+
+_SPARSE_COSINE_ROUNDS = 10  # After Euclidean ones on unit rows, which come close.
 
 
 class KMeans(CentroidEstimator):
-    """A drop-in for `sklearn.cluster.KMeans` that also takes memory maps, CuPy and Dask arrays.
+    """Lloyd's k-means: a drop-in for `sklearn.cluster.KMeans` that also takes memory maps, CuPy and Dask arrays.
 
     Args:
         metric: "l2", or "cosine" for spherical k-means.
+        balanced: Whether to split heavy clusters as it goes, aiming at none above twice the mean weight.
         device: "auto", "cpu", "cuda" or "cuda:N".
         progress: Whether to show progress bars. By default, on long fits at a terminal.
         copy_x, algorithm: Accepted without effect: X is never changed, and "elkan" gives Lloyd's result.
@@ -31,23 +37,33 @@ class KMeans(CentroidEstimator):
     def __init__(
         self, n_clusters: int = 8, *, init: Init = "k-means++", n_init: int | str = "auto", max_iter: int = 300,
         tol: float = 1e-4, metric: str = "l2", random_state: RandomState = None, verbose: int = 0, device: str = "auto",
-        copy_x: bool = True, algorithm: str = "lloyd", progress: bool | None = None,
+        copy_x: bool = True, algorithm: str = "lloyd", balanced: bool = False, progress: bool | None = None,
     ) -> None:  # fmt: skip
         self.n_clusters, self.init, self.n_init, self.max_iter, self.tol = n_clusters, init, n_init, max_iter, tol
         self.metric, self.random_state, self.verbose, self.device = metric, random_state, verbose, device
-        self.copy_x, self.algorithm, self.progress = copy_x, algorithm, progress
+        self.copy_x, self.algorithm, self.balanced, self.progress = copy_x, algorithm, balanced, progress
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__({"balanced": False, **state})  # Version 0.1.0 lacked it.
 
     def fit(self, X: ArrayLike, y: object = None, sample_weight: ArrayLike | None = None) -> Self:
+        """Find the centres of X, and each row's label."""
         return updated(self, lambda draft: draft._fit(X, sample_weight))
 
     def _fit(self, X: ArrayLike, sample_weight: ArrayLike | None) -> None:
         self._check_parameters()
         one_of("algorithm", self.algorithm, ("lloyd", "elkan"))
+        is_balanced = flag("balanced", self.balanced)
+        if issparse(X):
+            if is_balanced:
+                raise ValueError("balanced=True needs dense input")
+            return self._fit_sparse(sparse.twin_of(self, cluster.KMeans), X, sample_weight, _SPARSE_COSINE_ROUNDS)
         random = np.random.default_rng(seed_from(self.random_state))
+        goal = Goal(self.max_iter, self.tol, random if is_balanced else None)
         with self._dataset(X, sample_weight, first=True) as (data, matrix):
             sums_in, best = passes.survey(data)[0], None
             for _ in range(self._runs(when_random=10)):
-                run = lloyd(data, self._seeds(data, matrix, random), sums_in, self.max_iter, self.tol, self.progress)
+                run = lloyd(data, self._seeds(data, matrix, random), sums_in, goal, self.progress)
                 if self.verbose:
                     for number, objective in enumerate(run.objectives):
                         print(f"Iteration {number}, inertia {objective * self._setup.metric.inertia_unit}.")

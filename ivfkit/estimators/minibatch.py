@@ -1,13 +1,17 @@
 """Mini-batch k-means as a scikit-learn estimator."""
 
+import copy
 from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.sparse import issparse
+from sklearn import cluster
 
 from ivfkit._core.arguments import real_number, whole_number
 from ivfkit._core.arrays import Array, Matrix, is_dask_array, to_host
 from ivfkit.backend.tally import FixedPoint
+from ivfkit.estimators import sparse
 from ivfkit.estimators.base import CentroidEstimator
 from ivfkit.estimators.updating import updated
 from ivfkit.estimators.validation import Init, RandomState, seed_from
@@ -38,10 +42,14 @@ class MiniBatchKMeans(CentroidEstimator):
         self.reassignment_ratio, self.metric, self.device, self.progress = reassignment_ratio, metric, device, progress
 
     def fit(self, X: ArrayLike, y: object = None, sample_weight: ArrayLike | None = None) -> Self:
+        """Find the centres of X, from random batches of its rows."""
         return updated(self, lambda draft: draft._fit(X, sample_weight))
 
     def _fit(self, X: ArrayLike, sample_weight: ArrayLike | None) -> None:
         self._check_settings(X)
+        if issparse(X):
+            return self._learn_sparse(X, sample_weight, is_step=False)
+        vars(self).pop("_twin", None)
         random = np.random.default_rng(seed_from(self.random_state))
         with self._dataset(X, sample_weight, first=True) as (data, matrix):
             assert isinstance(data, LocalDataset)
@@ -71,6 +79,10 @@ class MiniBatchKMeans(CentroidEstimator):
     def _step(self, X: ArrayLike, sample_weight: ArrayLike | None) -> None:
         self._check_settings(X)
         first = not hasattr(self, "_stream")
+        if issparse(X) and not first:
+            raise TypeError("this model has learned from dense rows, so give it dense batches")
+        if issparse(X) or hasattr(self, "_twin"):
+            return self._learn_sparse(X, sample_weight, is_step=True)
         with self._dataset(X, sample_weight, first) as (data, matrix):
             assert isinstance(data, LocalDataset)
             backend, sums_in = data.backend, passes.survey(data)[0]
@@ -83,6 +95,17 @@ class MiniBatchKMeans(CentroidEstimator):
             stream, objective = minibatch.step(stream, data, sums_in, self.reassignment_ratio, random)
             self.n_steps_ += 1
             self._finish(stream, data, matrix, random, objective)
+
+    def _learn_sparse(self, X: ArrayLike, sample_weight: ArrayLike | None, is_step: bool) -> None:
+        """The twin is copied, so that a failed step changes nothing."""
+        vars(self).pop("_stream", None)
+        twin = (
+            copy.deepcopy(self._twin)
+            if is_step and hasattr(self, "_twin")
+            else sparse.twin_of(self, cluster.MiniBatchKMeans)
+        )
+        self._fit_sparse(twin, X, sample_weight, 0, is_step)
+        self._twin: cluster.MiniBatchKMeans = twin
 
     def _check_settings(self, X: ArrayLike) -> None:
         self._check_parameters()

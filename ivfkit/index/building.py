@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from numpy.typing import ArrayLike
@@ -54,6 +55,14 @@ def _train(rows: Rows, plan: cells.Plan, metric: str, seed: int, device: str, pr
         return like(rows.array, cells.train_cells(backend, sample, plan.nlist, measure, seed, progress))
 
 
+def empty_state(
+    rows: Rows, plan: cells.Plan, metric: str, bits: int, seed: int, device: str, progress: bool | None
+) -> IndexState:
+    """With centroids trained on the rows."""
+    centroids = _train(rows, plan, metric, seed, device, progress)
+    return IVFIndex(centroids, metric=metric, bits=bits, seed=seed, device=device)._state
+
+
 def build(
     x: ArrayLike, ids: Ids | None = None, *, metadata: Metadata | None = None, nlist: int | None = None,
     metric: str = "l2", bits: int = 8, path: str | os.PathLike[str] | None = None, adapt: bool = False, seed: int = 0,
@@ -74,9 +83,7 @@ def build(
         check_new(batch.ids, rows.count)
     plan = cells.plan(nlist, rows.count, rows.dim, checked_bits(bits), is_on_disk=path is not None)
 
-    def empty() -> IndexState:
-        centroids = _train(rows, plan, metric, seed, device, progress)
-        return IVFIndex(centroids, metric=metric, bits=bits, seed=seed, device=device)._state
+    empty = partial(empty_state, rows, plan, metric, bits, seed, device, progress)
 
     def filled(state: IndexState) -> IndexState:
         adaptation = Adaptation(1 if nlist is None else plan.nlist) if adapt else None
@@ -86,10 +93,10 @@ def build(
     if path is None:
         return IVFIndex._from_state(filled(empty()))
     with starting(Folder(path)) as writer:
-        return _begin(writer, filled(_over(writer.folder, empty())))
+        return _begin(writer, filled(state_over(writer.folder, empty())))
 
 
-def _over(folder: Folder, empty: IndexState) -> IndexState:
+def state_over(folder: Folder, empty: IndexState) -> IndexState:
     return replace(empty, storage=LayeredStorage.of(empty.storage.partition, [], folder.write_segment))
 
 
@@ -127,7 +134,7 @@ def open(
             raise opening.not_a_folder(folder.path)
         empty = IVFIndex(device=device, **given)._state  # type: ignore[arg-type]
         with starting(folder) as writer:
-            return _begin(writer, _over(folder, empty))
+            return _begin(writer, state_over(folder, empty))
     index = IVFIndex._from_root(opening.root_of(folder.path, mode == "a", device))
     for name, value in given.items():
         stored = index._state.calibration.tuning.seed if name == "seed" else getattr(index, name)

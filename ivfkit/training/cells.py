@@ -22,13 +22,14 @@ from ivfkit.backend.table import BLOCK_ROWS
 from ivfkit.backend.tally import FixedPoint
 from ivfkit.inputs.precision import check_rounding
 from ivfkit.inputs.rows import Rows, check_scale
+from ivfkit.training.balancing import Bounds, Members, evened
 
 FEWEST_ROWS_A_CENTROID = 39
 SAMPLE_ROWS_A_CENTROID = 256
 _SAMPLE_BYTES_ON_DISK = 256 << 20
 _SMALLEST_STAGE = 4096
 _ALWAYS_FULL_UP_TO = 64
-_TINY, _OVERSIZED = 0.6, 1.5  # Against the mean cell size.
+_EVEN = Bounds(0.6, 1.5)
 _OUTLIER_KEY = 25  # Times the key that nine rows in ten are within.
 
 
@@ -142,7 +143,10 @@ def _run_stage(run: _Run, stage: Stage, rows: Array, centroids: Array) -> Array:
         if number == 1 and int((counted != previous).sum()) < stage.settled_below * len(rows):
             break
         if number < stage.evening_rounds:
-            centroids = _even_out(backend, origins, rows, to_host(counted), to_host(keys), random)
+            members = Members(rows, to_host(counted), to_host(keys))
+            centroids = evened(
+                backend, origins, np.bincount(members.labels, minlength=nlist)[:nlist], members, _EVEN, random
+            )
             centroids = _with_directions(backend.unit_rows(centroids)) if spherical else centroids
     return centroids
 
@@ -169,26 +173,3 @@ def _outlier_limit(keys: Array) -> float:
     some = to_host(keys[:: len(keys) // 4096 + 1])
     some = np.sort(some[some > 0])
     return min(_OUTLIER_KEY * float(some[len(some) * 9 // 10]), 1e38) if len(some) else np.inf
-
-
-def _even_out(
-    backend: Backend, centroids: Array, sample: Array, labels: np.ndarray, keys: np.ndarray, random: np.random.Generator
-) -> Array:
-    """Split the largest cells in two with the centroids of the smallest."""
-    nlist = len(centroids)
-    sizes = np.bincount(labels, minlength=nlist + 1)[:nlist]
-    # A random row of each cell that is not on its centroid. A cell of copies has none, and cannot be split.
-    member, off_centre = np.full(nlist + 1, -1), np.flatnonzero(keys > 0)
-    some = random.choice(off_centre, min(len(off_centre), 8 * nlist), replace=False)
-    member[labels[some]] = some
-    splittable = np.where(member[:nlist] >= 0, sizes, 0)
-
-    small, large = np.argsort(sizes, kind="stable"), np.argsort(-splittable, kind="stable")
-    mean = sizes.mean()
-    worth_it = (splittable[large] > _OVERSIZED * np.where(sizes[small] == 0, 1, mean)) & (sizes[small] < _TINY * mean)
-    count = int(np.cumprod(worth_it)[: nlist // 2].sum())
-    small, large, toward = backend.asarray(np.array([small[:count], large[:count], member[large[:count]]]))
-    nudge = (sample[toward] - centroids[large]) * np.float32(0.05)
-    moved = centroids.copy()
-    moved[small], moved[large] = centroids[large] + nudge, centroids[large] - nudge
-    return moved

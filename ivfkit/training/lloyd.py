@@ -8,10 +8,13 @@ import numpy as np
 
 from ivfkit._core.arrays import Array, to_host
 from ivfkit._core.progress import Progress
+from ivfkit.backend.packing import Centroids
 from ivfkit.backend.tally import MOVED_AT, FixedPoint, Report, objective_of
 from ivfkit.training import passes
+from ivfkit.training.balancing import Bounds, Members, evened
 from ivfkit.training.data import Dataset
 
+_BALANCE, _MOST_BALANCED_ROUNDS = Bounds(0.9, 1.8), 200
 _MOST_ROUNDS_AHEAD = 4
 _FEWEST_CENTROIDS_COSTED = 4096  # With fewer, a round's time goes to reading the rows.
 
@@ -81,15 +84,38 @@ def _fill_empty(data: Dataset, centroids: Array, empty: np.ndarray) -> bool:
     return len(rows) > 0
 
 
-def lloyd(
-    data: Dataset, centroids: Array, sums_in: FixedPoint, rounds: int, tolerance: float, progress: bool | None
-) -> Clustering:
-    """Stops when no row moves, or the centroids' squared shift is within `tolerance` times the variance.
+def _balanced(data: Dataset, centroids: Array, weights: np.ndarray, random: np.random.Generator) -> Array:
+    """The same array if no cluster is too heavy, or none that is can be split."""
+    if weights.max() <= _BALANCE.large * weights.mean():
+        return centroids
+    backend = data.backend
+    rows = backend.asarray(passes.draw(data, 4 * len(centroids), random, by_key=False).rows)
+    keys, labels = map(to_host, backend.nearest(Centroids(backend, centroids, data.metric.key), rows))
+    moved = evened(
+        backend, centroids, weights / weights[weights > 0].min(), Members(rows, labels, keys), _BALANCE, random
+    )
+    return centroids if moved is centroids else data.metric.prepared(backend, moved)
+
+
+class Goal(NamedTuple):
+    rounds: int
+    tolerance: float  # For the centroids' squared shift, against the variance.
+    balancing: np.random.Generator | None = None
+
+
+def _is_time_to_balance(done: int, rounds: int, report: Report, least_shift: float) -> bool:
+    """Every other round, so that a split can settle, and at any that would be the last. The final rounds only settle."""
+    is_last = report.head[MOVED_AT] == 0 or report.shifts.sum() <= least_shift
+    return bool((done % 2 or is_last) and done <= min(rounds - 2, _MOST_BALANCED_ROUNDS))
+
+
+def lloyd(data: Dataset, centroids: Array, sums_in: FixedPoint, goal: Goal, progress: bool | None) -> Clustering:
+    """Stops when no row moves, or the centroids hardly do.
 
     On return, `data.labels()` belongs to the centroids returned.
     """
     queue, settled, variance = _Rounds(data, sums_in, len(centroids)), False, 0.0
-    objectives: list[float] = []
+    (rounds, tolerance, balancing), objectives = goal, list[float]()
     uneventful = 0  # Rounds since a cluster was empty. Running no farther ahead than that wastes few.
     with Progress("k-means", rounds, progress) as bar:
         while True:
@@ -105,6 +131,14 @@ def lloyd(
             if len(empty):
                 queue.return_to(centroids)
                 uneventful, repaired = 0, _fill_empty(data, new, empty)
+            if (
+                balancing
+                and not repaired
+                and _is_time_to_balance(len(objectives), rounds, report, tolerance * variance)
+            ):
+                queue.return_to(centroids)
+                new, unmoved = _balanced(data, new, report.weights, balancing), new
+                uneventful, repaired = 0, new is not unmoved
             if not repaired and (report.head[MOVED_AT] == 0 or inertia == 0):
                 break
             centroids, settled = new, report.shifts.sum() <= tolerance * variance and not repaired

@@ -41,7 +41,8 @@ class Model:
             shape = (rows.count, len(self.centroids))
             result = xp.empty(shape, result_dtype(rows.array)) if distances else xp.empty(rows.count, np.int32)
             table = Centroids(backend, backend.asarray(self.centroids), metric.key)
-            for part in rows.chunks(backend, 8 * shape[1] if distances else 32):
+            # A chunk for labels is small enough to stay in cache from its check to its use.
+            for part in rows.chunks(backend, 8 * shape[1] if distances else 12 * rows.dim):
                 chunk = metric.prepared(backend, rows.read(backend, part))
                 if distances:
                     keys = backend.distances(table, chunk)

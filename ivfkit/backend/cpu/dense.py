@@ -112,14 +112,18 @@ def _each_key(
 
 
 def _least_of(fixed_width: int | None) -> Emitted:
-    @emitted(types.void, _address, _address, _count, _count, types.float32, _count, _address, _address)
+    @emitted(
+        types.void, _address, _address, _count, _count, types.float32, _count, _address, _address, _address, _count
+    )
     def least(
         code: Code, lanes: Value, others: Value, count: Value, width: Value,
-        cap: Value, used: Value, keys: Value, labels: Value,
+        cap: Value, used: Value, keys: Value, labels: Value, ahead: Value, ahead_bytes: Value,
     ) -> None:  # fmt: skip
         best, label = code.variable(cap, _KEYS), code.variable(0, Vector(I32, LANES))
 
         def visit(number: Value, found: Value) -> None:
+            if fixed_width is None:  # The next rows arrive while these are measured.
+                (ahead + number * ahead_bytes).prefetch(ahead_bytes)
             label.value = (found < best.value).choose(
                 code.value(number.convert("trunc", I32), label.value.kind), label.value
             )
@@ -179,6 +183,8 @@ def nearest(rows: Floats, centroids: Floats, cap: float, keys: Floats, labels: I
             used,
             address_of(keys) + 4 * first,
             address_of(labels) + 4 * first,
+            address_of(rows) + 4 * (first + LANES) * rows.shape[1],
+            4 * LANES * rows.shape[1] // count + 1,
         )
         if width == 2:
             _least_of_2(*given)

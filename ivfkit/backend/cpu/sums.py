@@ -9,7 +9,7 @@ from ivfkit.backend.cpu.simd import F32, F64, I64, Code, Value, Vector, address_
 from ivfkit.backend.tally import DIGIT_BITS, OBJECTIVE_AT
 
 _ROUNDER = 1.5 * 2**52  # Adding it rounds to an integer, held in the sum's low bits.
-_DIGIT, _DIGIT_BITS = (1 << DIGIT_BITS) - 1, np.uint64(DIGIT_BITS)
+_DIGIT = (1 << DIGIT_BITS) - 1
 
 
 @emitted(types.int64, types.float64)
@@ -17,19 +17,34 @@ def _bits(code: Code, value: Value) -> Value:
     return value.view(I64)
 
 
-@entry(reads(types.float32), reads(types.float64), writes(types.int64))
-def add_objective(keys: Floats, weights: Doubles, tally: Longs) -> None:
-    """With an empty array for no weights. Each term is zero, or a positive normal number."""
-    for i in range(len(keys)):
-        bits = _bits(keys[i] * (weights[i] if len(weights) else 1.0))
+@inner
+def _add_term(tally: Longs, mantissa: int, exponent: int) -> None:
+    """In units of 2^(exponent - 1075)."""
+    at, shift = OBJECTIVE_AT + exponent // DIGIT_BITS, exponent % DIGIT_BITS
+    rest = mantissa >> DIGIT_BITS - shift
+    tally[at] += mantissa << shift & _DIGIT
+    tally[at + 1] += rest & _DIGIT
+    tally[at + 2] += rest >> DIGIT_BITS & _DIGIT
+    tally[at + 3] += rest >> 2 * DIGIT_BITS
+
+
+@entry(reads(types.int32), reads(types.float64), writes(types.int64), writes(types.int64))
+def _add_objective(keys: Ints, weights: Doubles, tally: Longs, by_exponent: Longs) -> None:
+    """Each term is zero, or a positive normal number."""
+    for i in range(len(weights)):
+        bits = _bits(np.int32(keys[i]).view(np.float32) * weights[i])
         if bits > 0:
-            mantissa, exponent = bits & (1 << 52) - 1 | 1 << 52, np.uint64(bits >> 52)
-            at, shift = OBJECTIVE_AT + np.int64(exponent // _DIGIT_BITS), np.int64(exponent % _DIGIT_BITS)
-            rest = mantissa >> DIGIT_BITS - shift
-            tally[at] += mantissa << shift & _DIGIT
-            tally[at + 1] += rest & _DIGIT
-            tally[at + 2] += rest >> DIGIT_BITS & _DIGIT
-            tally[at + 3] += rest >> 2 * DIGIT_BITS
+            _add_term(tally, bits & (1 << 52) - 1 | 1 << 52, bits >> 52)
+    for i in range(0 if len(weights) else len(keys)):
+        exponent = keys[i] >> 23 & 255
+        by_exponent[np.uint64(4 * exponent + (i & 3))] += keys[i] & (1 << 23) - 1 | (exponent > 0) << 23
+    for at in range(len(by_exponent)):
+        _add_term(tally, by_exponent[at], max(at >> 2, 1) + 1075 - 150)
+
+
+def add_objective(keys: Floats, weights: Doubles, tally: Longs) -> None:
+    """With an empty array for no weights. Those keys are first summed by exponent, four apart so as not to wait."""
+    _add_objective(keys.view(np.int32), weights, tally, np.zeros(4 * 256, np.int64))
 
 
 def _add_limbs(code: Code, rest: Value, sums: Value, limbs: Value, stride: Value, base: Value) -> None:
