@@ -16,6 +16,7 @@ from bench.datasets import Data, cache_path
 
 BY_RECALL = "recall"  # A setting in which steps of `recall=` take the place of nprobe.
 _NLIST_FACTORS = (1, 2, 4)
+_SLOW_FOR_PEERS = ("photosift", "glove100", "tokens")
 _RERANKED = (20, 30, 40, 60, 100, 150, 200, 300)
 
 
@@ -98,5 +99,8 @@ PEERS = {"symphony": _symphony, "fast_scan": _fast_scan, "rabitq": _rabitq, "sca
 
 
 def contenders(data: Data, maker: str) -> Iterator[Contender]:
-    for nlist in (factor * data.nlist for factor in ((0,) if maker == "symphony" else _NLIST_FACTORS)):
+    is_slow_to_try = maker in PEERS and data.name in _SLOW_FOR_PEERS
+    for nlist in (
+        factor * data.nlist for factor in ((0,) if maker == "symphony" else (1,) if is_slow_to_try else _NLIST_FACTORS)
+    ):
         yield from (OURS | PEERS)[maker](data, nlist, cache_path(f"{data.name}_{maker}_{nlist}", data.base))

@@ -1,27 +1,17 @@
 """Compiled code on disk. Whatever is wrong with a file or a folder costs only a compilation.
 
-Numba's own cache will not do. It raises on a damaged file, skips a folder that it can read but not write,
-and notices edits to one source file only. It also numbers the files of all CPUs in one index, on which they race.
+Numba's own cache will not do. It needs all of Numba loaded, raises on a damaged file, skips a folder that it can read
+but not write, and notices edits to one source file only.
 """
 
 import contextlib
 import hashlib
 import os
-import pickle
 import sys
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
-import llvmlite
-import numba
 import numpy as np
-from numba.core import config, serialize
-from numba.core.base import BaseContext
-from numba.core.caching import NullCache
-from numba.core.compiler import CompileResult
-from numba.core.registry import cpu_target
-from numba.misc.appdirs import AppDirs
 
 _PACKAGE = Path(__file__).parents[1]
 # Every module with compiled code, and all that those import. A test follows the imports.
@@ -43,25 +33,30 @@ def sources() -> list[Path]:
 
 def folders() -> list[Path]:
     """All are read, and the first that allows it is written."""
-    first = Path(config.CACHE_DIR, "ivfkit") if config.CACHE_DIR else _PACKAGE / "__pycache__"
-    own = Path(AppDirs("numba", appauthor=False).user_cache_dir, "ivfkit")
+    chosen, home = os.environ.get("NUMBA_CACHE_DIR"), os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    first, own = Path(chosen, "ivfkit") if chosen else _PACKAGE / "__pycache__", Path(home, "numba", "ivfkit")
     return [first, own] if own.is_absolute() else [first]  # For a user with no home, "~" stays as it is.
 
 
 @cache
-def _key() -> str | None:
-    """A digest of all that decides the machine code. None if the sources are not at hand, as in a zip file."""
+def _digest() -> bytes | None:
+    """Of the sources. None if they are not at hand, as in a zip file."""
     try:
         texts = [path.read_bytes() for path in sources()]
     except OSError:
         return None
-    versions = sys.implementation.cache_tag, getattr(sys, "abiflags", ""), np.__version__
-    compiler = numba.__version__, llvmlite.__version__, config.OPT, config.BOUNDSCHECK
-    cpu = cpu_target.target_context.codegen().magic_tuple()
-    return hashlib.sha256(b"\0".join([*texts, repr((versions, compiler, cpu)).encode()])).hexdigest() if texts else None
+    return hashlib.sha256(b"\0".join(texts)).digest() if texts else None
 
 
-_key()  # Now, or an upgrade before a function's first call would file the old code under the new key.
+_digest()  # Now, or an upgrade before a function's first call would file the old code under the new key.
+
+
+def _file_name(function: str, target: tuple[str, ...]) -> str | None:
+    """It tells all that the machine code must match."""
+    setting = sys.implementation.cache_tag, getattr(sys, "abiflags", ""), np.__version__.partition(".")[0], target
+    return (
+        (digest := _digest()) and f"{function}-{hashlib.sha256(digest + repr(setting).encode()).hexdigest()[:16]}.bin"
+    ) or None
 
 
 @cache
@@ -70,41 +65,28 @@ def _say_once(message: str) -> None:
         sys.stderr.write(f"ivfkit: {message}\n")
 
 
-class DiskCache(NullCache):
-    """What a Numba dispatcher asks before and after it compiles a function, which has one signature.
+def _checksum(name: str, code: bytes) -> bytes:
+    """It starts each file, so one that is half written, or written by two processes at once, is a miss."""
+    return hashlib.sha256(os.fsencode(name) + code).digest()
 
-    A file starts with a checksum, so one that is half written, or written by two processes at once, is a miss.
-    """
 
-    def __init__(self, function: Callable[..., object]) -> None:
-        name = f"{function.__module__}.{function.__name__}-{function.__code__.co_firstlineno}"
-        self._name = f"{name}-{key[:16]}.bin" if (key := _key()) else None
+def read(function: str, target: tuple[str, ...]) -> bytes | None:
+    if name := _file_name(function, target):
+        for folder in folders():
+            with contextlib.suppress(OSError), (folder / name).open("rb") as file:
+                checksum, code = file.read(_CHECKSUM_BYTES), file.read()
+                if checksum == _checksum(name, code):
+                    return code
+    _say_once("compiling for this CPU; later runs use the cached code.")
+    return None
 
-    def _paths(self) -> list[Path]:
-        return [folder / self._name for folder in folders()] if self._name else []
 
-    def _checksum(self, content: bytes) -> bytes:
-        return hashlib.sha256(os.fsencode(self._name or "") + content).digest()
-
-    def load_overload(self, signature: object, context: BaseContext) -> CompileResult | None:
-        context.refresh()
-        for path in self._paths():
-            with contextlib.suppress(Exception), path.open("rb") as file:
-                checksum, content = file.read(_CHECKSUM_BYTES), file.read()
-                if checksum == self._checksum(content):
-                    return CompileResult._rebuild(context, *pickle.loads(content))
-        _say_once("compiling for this CPU; later runs use the cached code.")
-        return None
-
-    def save_overload(self, signature: object, compiled: CompileResult) -> None:
-        if compiled.library.has_dynamic_globals:  # Addresses that hold in this process only.
+def write(function: str, target: tuple[str, ...], code: bytes) -> None:
+    if not (name := _file_name(function, target)):
+        return _say_once("no source files, so nothing is cached.")
+    for folder in folders():
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(_checksum(name, code) + code)
             return
-        content = serialize.dumps(compiled._reduce())
-        for path in self._paths():
-            with contextlib.suppress(OSError):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(self._checksum(content) + content)
-                return
-        _say_once(
-            "no writable cache folder; set NUMBA_CACHE_DIR." if self._name else "no source files, so nothing is cached."
-        )
+    _say_once("no writable cache folder; set NUMBA_CACHE_DIR.")

@@ -4,8 +4,8 @@ from functools import lru_cache
 from typing import TypeVar
 
 import numpy as np
-from numba import types
 
+from ivfkit._core import signatures as types
 from ivfkit._core.arrays import Doubles, Longs
 from ivfkit._core.jit import entry, inner, reads, writes
 

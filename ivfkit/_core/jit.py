@@ -1,84 +1,78 @@
-"""How Numba code is compiled."""
+"""Marking functions for compilation. Numba is loaded only when the cache lacks one that is called."""
+
+from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable
 from functools import partial
 from typing import Generic, TypeVar
 
-import numba
-from numba import types
-from numba.core import config
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.dispatcher import Dispatcher
-from numba.extending import register_jitable
+import numpy as np
 
+from ivfkit._core import compile_cache, signatures
 from ivfkit._core.cached import cached
-from ivfkit._core.compile_cache import DiskCache
-
-# Nothing compiled allocates, so reference counts would only cost atomic instructions.
-_OPTIONS: dict[str, object] = {"_nrt": False, "error_model": "numpy"}
+from ivfkit._core.signatures import Emitter
 
 _Result = TypeVar("_Result")
 
+
+callables: dict[Callable[..., object], Emitter | None] = {}  # All that compiled code may call.
+_compiling = threading.RLock()
+
 if hasattr(os, "register_at_fork"):  # Or a child forked while another thread compiles could never compile.
-    _release = global_compiler_lock.release
-    os.register_at_fork(before=global_compiler_lock.acquire, after_in_parent=_release, after_in_child=_release)
+    os.register_at_fork(
+        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+    )
 
 
 def inner(function: Callable[..., _Result]) -> Callable[..., _Result]:
     """Lets compiled code call a function. Numba converts and checks the arguments."""
-    return register_jitable(no_cfunc_wrapper=True, **_OPTIONS)(function)
+    callables[function] = None
+    return function
 
 
-def reads(dtype: types.Type, ndim: int = 1) -> types.Array:
-    return types.Array(dtype, ndim, "C", readonly=True)
+def emitting(emitter: Emitter) -> Callable[..., object]:
+    def stand_in(*arguments: object) -> object:
+        raise NotImplementedError("only compiled code can call this")
+
+    callables[stand_in] = emitter
+    return stand_in
 
 
-def writes(dtype: types.Type, ndim: int = 1) -> types.Array:
-    return types.Array(dtype, ndim, "C")
+def reads(dtype: np.dtype, ndim: int = 1) -> signatures.Array:
+    return signatures.Array(dtype, ndim, False)
 
 
-@contextmanager
-def _jit_enabled() -> Iterator[None]:
-    """NUMBA_DISABLE_JIT is for debugging the caller's functions. Ours use raw addresses, and cannot run as Python."""
-    with global_compiler_lock:
-        config.reload_config()  # Or the compiler would, and undo this.
-        setting, config.DISABLE_JIT = config.DISABLE_JIT, 0
-        try:
-            yield
-        finally:
-            config.DISABLE_JIT = setting
-
-
-def _compile(function: Callable[..., _Result], argument_types: tuple[types.Type, ...]) -> Dispatcher:
-    with _jit_enabled():
-        dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
-        dispatcher._cache = DiskCache(function)
-        dispatcher.compile(argument_types)
-    dispatcher.disable_compile()
-    return dispatcher
+def writes(dtype: np.dtype, ndim: int = 1) -> signatures.Array:
+    return signatures.Array(dtype, ndim, True)
 
 
 class Entry(Generic[_Result]):
     """A function that is compiled for fixed types at its first call, to run without the GIL."""
 
-    def __init__(self, argument_types: tuple[types.Type, ...], function: Callable[..., _Result]) -> None:
+    def __init__(self, argument_types: tuple[signatures.Type, ...], function: Callable[..., _Result]) -> None:
         self._function, self._argument_types, self.__doc__ = function, argument_types, function.__doc__
 
     @cached
-    def _checked(self) -> Dispatcher:
-        return _compile(self._function, self._argument_types)
+    def native(self) -> Callable[..., _Result]:
+        from ivfkit._core import loading
 
-    @cached
-    def unchecked(self) -> Callable[..., _Result]:
-        """Quicker to call, but an array of another type or layout is misread."""
-        (compiled,) = self._checked.overloads.values()
-        return compiled.entry_point
+        with _compiling:
+            if "native" in vars(self):
+                return self.native
+            name = f"{self._function.__module__}.{self._function.__name__}-{self._function.__code__.co_firstlineno}"
+            if (code := compile_cache.read(name, loading.target())) is None:
+                from ivfkit._core.compiling import object_code
+
+                code = object_code(self._function, self._argument_types, dict(callables))
+                compile_cache.write(name, loading.target(), code)
+            vars(self)["native"] = loading.function_in(code, name)
+            return self.native
 
     def __call__(self, *arguments: object) -> _Result:
-        return self._checked(*arguments)
+        return self.native(*arguments)
 
 
-def entry(*argument_types: types.Type) -> Callable[[Callable[..., _Result]], Entry[_Result]]:
+def entry(*argument_types: signatures.Type) -> Callable[[Callable[..., _Result]], Entry[_Result]]:
     return partial(Entry, argument_types)

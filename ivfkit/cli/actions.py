@@ -265,7 +265,7 @@ def dedup(source: Source, output: Path, nearness: Nearness, plot: Path | None, d
         _check_output(plot, plots.SUFFIXES, source.path)
     (rows, ids), (threshold, metric, recall, seed) = _read(source), nearness
     thresholds = [threshold, *(plots.thresholds_around(threshold, metric) if plot else ())]
-    numbers, dropped = np.arange(len(rows)), {}
+    numbers, dropped = np.arange(len(rows)), dict[float, int]()
     for each, labels in zip(
         thresholds, labels_by_threshold(rows, thresholds, metric, recall, seed, device, None), strict=True
     ):

@@ -1,8 +1,8 @@
 """Rows that chains of pairs have joined, each group under its lowest row."""
 
 import numpy as np
-from numba import types
 
+from ivfkit._core import signatures as types
 from ivfkit._core.arrays import Longs
 from ivfkit._core.jit import entry, inner, reads, writes
 

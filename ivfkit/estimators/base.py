@@ -103,8 +103,8 @@ class CentroidEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clust
         weights = checked_weights(sample_weight, rows.shape[0])
         (twin.partial_fit if is_step else twin.fit)(rows, sample_weight=weights)
         for name in ("cluster_centers_", "labels_", "inertia_", "n_iter_", "n_steps_"):
-            vars(self).pop(name, None)
-            vars(self).update({name: getattr(twin, name)} if hasattr(twin, name) else {})
+            self.__dict__.pop(name, None)
+            self.__dict__.update({name: getattr(twin, name)} if hasattr(twin, name) else {})
         self._offset, self.objectives_ = None, np.zeros(0)
         if self.metric == "cosine":
             rounds = min(cosine_rounds, self.max_iter - getattr(twin, "n_iter_", 0))

@@ -49,7 +49,7 @@ class MiniBatchKMeans(CentroidEstimator):
         self._check_settings(X)
         if issparse(X):
             return self._learn_sparse(X, sample_weight, is_step=False)
-        vars(self).pop("_twin", None)
+        self.__dict__.pop("_twin", None)
         random = np.random.default_rng(seed_from(self.random_state))
         with self._dataset(X, sample_weight, first=True) as (data, matrix):
             assert isinstance(data, LocalDataset)
@@ -98,7 +98,7 @@ class MiniBatchKMeans(CentroidEstimator):
 
     def _learn_sparse(self, X: ArrayLike, sample_weight: ArrayLike | None, is_step: bool) -> None:
         """The twin is copied, so that a failed step changes nothing."""
-        vars(self).pop("_stream", None)
+        self.__dict__.pop("_stream", None)
         twin = (
             copy.deepcopy(self._twin)
             if is_step and hasattr(self, "_twin")

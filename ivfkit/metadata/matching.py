@@ -7,8 +7,8 @@ import sys
 
 import numpy as np
 from llvmlite import ir
-from numba import types
 
+from ivfkit._core import signatures as types
 from ivfkit._core.jit import entry, reads, writes
 from ivfkit.backend.cpu.simd import I64, Code, Emitted, Value, Vector, address_of, emitted
 from ivfkit.metadata import conditions

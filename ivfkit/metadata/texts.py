@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numba import types
 
+from ivfkit._core import signatures as types
 from ivfkit._core.arrays import Longs
 from ivfkit._core.jit import entry, reads, writes
 from ivfkit.backend.cpu.guard import Guard, guard_at, is_sound, place_in

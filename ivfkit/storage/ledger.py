@@ -12,8 +12,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from numba import types
 
+from ivfkit._core import signatures as types
 from ivfkit._core.arrays import Floats, Ints, Longs
 from ivfkit._core.hashing import scramble
 from ivfkit._core.jit import entry, inner, reads, writes

@@ -1,8 +1,8 @@
 """Masks of hidden positions, as `backend/table.py` describes them. They are made on the host, and never changed."""
 
 import numpy as np
-from numba import types
 
+from ivfkit._core import signatures as types
 from ivfkit._core.arrays import Ints
 from ivfkit._core.jit import entry, reads, writes
 from ivfkit.backend.cpu.simd import address_of, lowest_bit

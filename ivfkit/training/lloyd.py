@@ -104,7 +104,7 @@ class Goal(NamedTuple):
 
 
 def _is_time_to_balance(done: int, rounds: int, report: Report, least_shift: float) -> bool:
-    """Every other round, so that a split can settle, and at any that would be the last. The final rounds only settle."""
+    """Every other round, so that a split can settle, and at any that would be the last. The final ones settle."""
     is_last = report.head[MOVED_AT] == 0 or report.shifts.sum() <= least_shift
     return bool((done % 2 or is_last) and done <= min(rounds - 2, _MOST_BALANCED_ROUNDS))
 

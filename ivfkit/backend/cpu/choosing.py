@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import types
 
+from ivfkit._core import signatures as types
 from ivfkit._core.arrays import Floats, Ints, Longs
 from ivfkit._core.jit import entry, inner, reads, writes
 from ivfkit._core.metrics import IP

@@ -7,8 +7,8 @@ and the code words. With a row's scale s, error e, length n and base, the key is
 """
 
 import numpy as np
-from numba import types
 
+from ivfkit._core import signatures as types
 from ivfkit._core.jit import inner
 from ivfkit._core.metrics import IP
 from ivfkit.backend.codecs import BYTES, FLOATS
@@ -57,7 +57,7 @@ def scalars_at(table: TableRecord, position: int) -> int:
 
 
 def _subtracter(run_words: int) -> Emitted:
-    @emitted(types.UniTuple(_float, 3), _address, _address, _count, _address)
+    @emitted(types.Several(_float, 3), _address, _address, _count, _address)
     def subtract(code: Code, row: Value, origin: Value, dim: Value, residual: Value) -> tuple[Value, ...]:
         """Write row - origin, padded with zeros to a multiple of 32.
 
@@ -86,7 +86,7 @@ def _subtracter(run_words: int) -> Emitted:
 _subtract, _subtract_row = _subtracter(FORM.run_words), _subtracter(RUN_WORDS)
 
 
-@emitted(types.UniTuple(_float, 2), _address, _address, _count)
+@emitted(types.Several(_float, 2), _address, _address, _count)
 def _inner_product(code: Code, left: Value, right: Value, dim: Value) -> tuple[Value, Value]:
     """The inner product, and the sum of its terms' magnitudes."""
     signed, unsigned = code.variable(0, _WIDE), code.variable(0, _WIDE)
@@ -104,7 +104,7 @@ def _quantiser(limit: int, run_norm: float) -> Emitted:
     """Make the routine that codes what `_subtract` wrote, and returns the scale and the squared error."""
     run_bytes = 16 * FORM.run_words
 
-    @emitted(types.UniTuple(_float, 2), _address, _count, _float, _float, _address, _address)
+    @emitted(types.Several(_float, 2), _address, _count, _float, _float, _address, _address)
     def quantise(
         code: Code, residual: Value, dim: Value, largest: Value, longest: Value, record: Value, words: Value
     ) -> tuple[Value, Value]:

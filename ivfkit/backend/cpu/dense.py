@@ -7,8 +7,8 @@ vectors at a time. Sums run in the order of distance.py, so the bits are the sam
 from collections.abc import Callable
 
 import numpy as np
-from numba import types
 
+from ivfkit._core import signatures as types
 from ivfkit._core.arrays import Array, Floats, Ints
 from ivfkit._core.jit import entry, inner, reads, writes
 from ivfkit._core.metrics import COSINE, IP

@@ -7,8 +7,8 @@ as (0 + 4) + (2 + 6), plus (1 + 5) + (3 + 7).
 from collections.abc import Callable
 
 import numpy as np
-from numba import types
 
+from ivfkit._core import signatures as types
 from ivfkit._core.jit import inner
 from ivfkit._core.metrics import COSINE, IP
 from ivfkit._core.rounding import SMALLEST_NORMAL

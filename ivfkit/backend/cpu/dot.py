@@ -13,8 +13,8 @@ from functools import partial
 
 import llvmlite.binding as llvm
 from llvmlite import ir
-from numba.core.registry import cpu_target
 
+from ivfkit._core import loading
 from ivfkit.backend.cpu.simd import F32, I8, I16, I32, Code, Value, Vector
 from ivfkit.backend.table import LONGEST_HALF_RUN, RUN_WORDS
 
@@ -184,4 +184,5 @@ def forms_for(triple: str, cpu: str, features: str) -> list[Portable]:
 
 
 def runnable_forms() -> list[Portable]:
-    return forms_for(*cpu_target.target_context.codegen().magic_tuple())
+    loading.machine()  # Starts LLVM.
+    return forms_for(*loading.target())

@@ -9,8 +9,8 @@ from typing import Protocol
 
 import numpy as np
 from llvmlite import ir
-from numba import from_dtype, types
 
+from ivfkit._core import signatures as types
 from ivfkit._core.arrays import Longs, address
 from ivfkit._core.hashing import scramble
 from ivfkit._core.jit import entry, inner, reads, writes
@@ -38,7 +38,7 @@ class GuardRecord(Protocol):
 
 
 _RECORD = np.dtype([(name, np.int64) for name in GuardRecord.__annotations__])
-guard_at = record_at(from_dtype(_RECORD))
+guard_at = record_at(_RECORD)
 
 
 @inner

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 import numpy as np
-from numba import types
 
+from ivfkit._core import signatures as types
 from ivfkit._core.arrays import Floats
 from ivfkit._core.jit import inner
 from ivfkit.backend.cpu.distance import precedes
@@ -42,7 +42,7 @@ def pad(code: Code, end: Value) -> None:
     end.store(code.value(np.inf, _LANES))
 
 
-@emitted(types.UniTuple(_float, 2), _address, _count)
+@emitted(types.Several(_float, 2), _address, _count)
 def _finite_range(code: Code, values: Value, count: Value) -> tuple[Value, Value]:
     least, most = code.variable(np.inf, _LANES), code.variable(-np.inf, _LANES)
     with code.loop(0, count * 4, 64) as offset:

@@ -7,9 +7,9 @@ When centroids move, the bound drops by the group's longest move (the triangle i
 from typing import NamedTuple
 
 import numpy as np
-from numba import types
 
 from ivfkit._core import rounding
+from ivfkit._core import signatures as types
 from ivfkit._core.arrays import Array, Floats, Ints, Longs
 from ivfkit._core.jit import entry, reads, writes
 from ivfkit.backend.cpu import threads

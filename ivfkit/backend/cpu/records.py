@@ -3,7 +3,6 @@
 from typing import Protocol
 
 import numpy as np
-from numba import from_dtype
 
 from ivfkit.backend.cpu.simd import record_at
 from ivfkit.backend.stopping import RULE
@@ -93,4 +92,4 @@ class Sheet(Protocol):
 
 SHEET = np.dtype([(name, np.float64 if kind is float else np.int64) for name, kind in Sheet.__annotations__.items()])
 JOB = np.dtype([(name, np.int64) for name in Job.__annotations__])
-table_at, job_at, rule_at, sheet_at = (record_at(from_dtype(record)) for record in (DESCRIPTOR, JOB, RULE, SHEET))
+table_at, job_at, rule_at, sheet_at = (record_at(record) for record in (DESCRIPTOR, JOB, RULE, SHEET))

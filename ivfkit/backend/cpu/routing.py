@@ -5,8 +5,8 @@ and a centroid is measured only if its proven error could bring it ahead of the 
 """
 
 import numpy as np
-from numba import types
 
+from ivfkit._core import signatures as types
 from ivfkit._core.arrays import Array, Floats
 from ivfkit._core.jit import entry, inner, reads, writes
 from ivfkit._core.metrics import IP

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 import numpy as np
-from numba import types
 
+from ivfkit._core import signatures as types
 from ivfkit._core.arrays import Array, Floats, Ints, Longs
 from ivfkit._core.jit import entry, reads, writes
 from ivfkit.backend.cpu.coding import code_row, coded_bytes, residual_bytes
@@ -38,7 +38,7 @@ from ivfkit.backend.table import BLOCK_ROWS
 _ROWS_AHEAD = 4
 
 
-@emitted(types.UniTuple(types.float32, 2), types.int64, types.int64)
+@emitted(types.Several(types.float32, 2), types.int64, types.int64)
 def magnitudes_at(code: Code, values: Value, count: Value) -> tuple[Value, Value]:
     """Compares bits, in which NaN is above infinity."""
     kind, infinity = Vector(I32, 16), 0x7F800000

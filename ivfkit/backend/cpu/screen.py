@@ -2,8 +2,8 @@
 
 import numpy as np
 from llvmlite import ir
-from numba import types
 
+from ivfkit._core import signatures as types
 from ivfkit._core.jit import inner
 from ivfkit.backend.codecs import BYTES, FLOATS
 from ivfkit.backend.cpu.coding import (
@@ -137,7 +137,7 @@ def _upper_bound(code: Code, lower: Value, scalars: Value, base: Value, record: 
     return _upper(F32, lower, scalars, base, record, margin)
 
 
-@emitted(types.void, types.UniTuple(_address, 5), _float, types.UniTuple(_count, 2), _address, _count)
+@emitted(types.void, types.Several(_address, 5), _float, types.Several(_count, 2), _address, _count)
 def _deal(code: Code, addresses: Value, margin: Value, sizes: Value, buckets: Value, count: Value) -> None:
     (lower, scalars, bases, hidden, record), (block_bytes, rows) = addresses.fields(), sizes.fields()
     kind, whole = Vector(F32, BLOCK_ROWS), Vector(I32, BLOCK_ROWS)

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 import numpy as np
-from numba import types
 
+from ivfkit._core import signatures as types
 from ivfkit._core.arrays import Doubles, Floats, Longs
 from ivfkit._core.jit import entry, reads, writes
 from ivfkit.backend.base import SeedPool

@@ -11,12 +11,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
+import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.core.base import BaseContext
-from numba.core.typing import Signature
-from numba.extending import intrinsic
+
+from ivfkit._core import signatures as types
+from ivfkit._core.jit import emitting
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
@@ -26,7 +25,6 @@ Operand: TypeAlias = "Value | float"
 Load: TypeAlias = "Callable[[Value], Value]"
 Emitted: TypeAlias = Callable[..., Any]  # Numba checks its arguments and result, when it compiles the caller.
 _Emitter: TypeAlias = "Callable[..., Value | tuple[Value, ...] | None]"
-_Resolved: TypeAlias = tuple[Signature, Callable[..., ir.Value]]
 
 
 def _element(kind: ir.Type) -> ir.Type:
@@ -97,7 +95,7 @@ class Value:
 
     def fields(self) -> list[Value]:
         """Of a tuple."""
-        return [Value(self.code, field) for field in cgutils.unpack_tuple(self.code.builder, self.raw)]
+        return [Value(self.code, self.code.builder.extract_value(self.raw, n)) for n in range(self.kind.count)]
 
     def _generic(self, name: str, *others: Operand) -> Value:
         operands = [self.code.value(other, self.kind) for other in others]
@@ -199,7 +197,8 @@ class Variable:
 
     def __init__(self, initial: Value) -> None:
         self._code = initial.code
-        self._place = cgutils.alloca_once(self._code.builder, initial.kind)
+        with self._code.builder.goto_entry_block():
+            self._place = self._code.builder.alloca(initial.kind)
         self.value = initial
 
     @property
@@ -237,14 +236,23 @@ class Code:
 
     def call(self, name: str, result: ir.Type, *operands: Value) -> Value:
         signature = ir.FunctionType(result, [operand.kind for operand in operands])
-        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        function = self.builder.module.globals.get(name) or ir.Function(self.builder.module, signature, name)
         return Value(self, self.builder.call(function, [operand.raw for operand in operands]))
 
     @contextmanager
     def loop(self, start: Operand, stop: Operand, step: int = 1) -> Iterator[Value]:
-        limits = (self.value(limit, I64).raw for limit in (start, stop, step))
-        with cgutils.for_range_slice(self.builder, *limits) as (index, _):
-            yield Value(self, index)
+        builder, (first, end) = self.builder, (self.value(limit, I64).raw for limit in (start, stop))
+        before, (test, body, after) = builder.block, (builder.append_basic_block() for _ in range(3))
+        builder.branch(test)
+        builder.position_at_end(test)
+        index = builder.phi(I64)
+        index.add_incoming(first, before)
+        builder.cbranch(builder.icmp_signed("<", index, end), body, after)
+        builder.position_at_end(body)
+        yield Value(self, index)
+        index.add_incoming(builder.add(index, I64(step), flags=["nsw"]), builder.block)
+        builder.branch(test)
+        builder.position_at_end(after)
 
     def when(self, condition: Value) -> AbstractContextManager[None]:
         return self.builder.if_then(condition.raw)
@@ -262,36 +270,33 @@ def emitted(result: types.Type, *argument_types: types.Type) -> Callable[[_Emitt
     """Turn `emit(code, *values)` into a function that compiled code can call."""
 
     def decorate(emit: _Emitter) -> Emitted:
-        def generate(
-            context: BaseContext, builder: ir.IRBuilder, signature: Signature, packed: Sequence[ir.Value]
-        ) -> ir.Value:
+        def generate(builder: ir.IRBuilder, given: list[ir.Value]) -> ir.Value | list[ir.Value] | None:
             code = Code(builder)
             # A vector spilled across a page boundary costs a quarter of the speed, at one stack depth in twelve.
             builder.function.attributes.alignstack = 64
             builder.function.attributes.add("nounwind")  # llvmlite writes the alignment only beside another attribute.
-            given = zip(cgutils.unpack_tuple(builder, packed[0]), signature.args[0], argument_types, strict=True)
-            outcome = emit(code, *(Value(code, context.cast(builder, *argument)) for argument in given))
-            if isinstance(outcome, tuple):
-                return context.make_tuple(builder, result, [part.raw for part in outcome])
-            return context.get_dummy_value() if outcome is None else outcome.raw
+            outcome = emit(code, *(Value(code, argument) for argument in given))
+            return [part.raw for part in outcome] if isinstance(outcome, tuple) else outcome and outcome.raw
 
-        def resolve(typing_context: object, *given: types.Type) -> _Resolved:
-            return result(types.StarArgTuple.from_types(given)), generate
-
-        resolve.__name__ = emit.__name__
-        return intrinsic(resolve)
+        return emitting(types.Emitter(result, argument_types, generate))
 
     return decorate
 
 
-def _pointer_to(element: types.Type) -> Emitted:
-    @emitted(types.CPointer(element), types.int64)
-    def pointer(code: Code, address: Value) -> Value:
-        kind = F32 if element == types.float32 else ir.IntType(element.bitwidth)
-        return Value(code, address._pointer(kind))
+def _converting(result: types.Type, argument_types: tuple[types.Type, ...] | None) -> Emitted:
+    return emitting(types.Emitter(result, argument_types, lambda builder, given: given[0]))
 
-    return pointer
 
+def _pointer_to(element: np.dtype) -> Emitted:
+    return _converting(types.Pointer(element), (types.int64,))
+
+
+def record_at(record: np.dtype) -> Emitted:
+    """Make a function that views an address as a NumPy record."""
+    return _converting(record, (types.int64,))
+
+
+address_of = _converting(types.int64, None)
 
 # In compiled code, `floats(address)[i]` reads or writes like a C pointer.
 floats, ints, longs = (_pointer_to(element) for element in (types.float32, types.int32, types.int64))
@@ -316,28 +321,3 @@ def lowest_bit(code: Code, mask: Value) -> Value:
 @emitted(types.int64, types.int64)
 def bit_count(code: Code, mask: Value) -> Value:
     return mask.bit_count()
-
-
-@intrinsic
-def address_of(typing_context: object, array: types.Type) -> _Resolved:
-    def generate(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Sequence[ir.Value]
-    ) -> ir.Value:
-        return builder.ptrtoint(context.make_array(array)(context, builder, arguments[0]).data, I64)
-
-    return types.int64(array), generate
-
-
-def record_at(record: types.Type) -> Emitted:
-    """Make a function that views an address as a NumPy record."""
-
-    @intrinsic
-    def view(typing_context: object, address: types.Type) -> _Resolved:
-        def generate(
-            context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Sequence[ir.Value]
-        ) -> ir.Value:
-            return builder.inttoptr(arguments[0], context.get_value_type(record))
-
-        return record(types.int64), generate
-
-    return view

@@ -1,8 +1,8 @@
 """The way to a stored row, in whatever type it is kept. kernels/stored.cuh is its counterpart."""
 
 import numpy as np
-from numba import types
 
+from ivfkit._core import signatures as types
 from ivfkit._core.jit import inner
 from ivfkit._core.row_types import RowType
 from ivfkit.backend.cpu.records import TableRecord

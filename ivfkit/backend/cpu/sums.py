@@ -1,8 +1,8 @@
 """Sums that do not depend on the order of their terms."""
 
 import numpy as np
-from numba import types
 
+from ivfkit._core import signatures as types
 from ivfkit._core.arrays import Doubles, Floats, Ints, Longs
 from ivfkit._core.jit import entry, inner, reads, writes
 from ivfkit.backend.cpu.simd import F32, F64, I64, Code, Value, Vector, address_of, emitted

@@ -94,7 +94,7 @@ class _Unlimited(int):
 
 
 class _Controller(threadpoolctl.LibController):
-    """threadpoolctl knows a pool by a shared library. We have none, so that of Numba's compiler stands in."""
+    """threadpoolctl knows a pool by a shared library. We have none, so LLVM's stands in."""
 
     user_api = internal_api = "ivfkit"
     filename_prefixes = ("libllvmlite", "llvmlite")

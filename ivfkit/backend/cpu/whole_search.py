@@ -68,7 +68,7 @@ class WholeSearch:
 
     def shortcut(self) -> Shortcut:
         """Every step of it is a good part of a microsecond, since the scan has pushed Python out of the cache."""
-        search, given, k, row = self._routine.call.unchecked, self._given, self._k, (self._table.dim,)
+        search, given, k, row = self._routine.call.native, self._given, self._k, (self._table.dim,)
         empty, sizes = np.empty, dict[tuple[int, ...], tuple[int, int]]()
 
         def few(queries: np.ndarray) -> tuple[Floats, Longs, Longs] | None:

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba import types
 
+from ivfkit._core import signatures as types
 from ivfkit._core.jit import inner
 from ivfkit._core.metrics import IP
 from ivfkit.backend import signs
@@ -20,7 +20,7 @@ TABLE_BYTES = 128  # For each word of a query.
 _address, _count, _float = types.int64, types.int64, types.float32
 
 
-@emitted(types.UniTuple(_float, 3), _address, _address, _count, _address)
+@emitted(types.Several(_float, 3), _address, _address, _count, _address)
 def _write_signs(code: Code, rotated: Value, offset: Value, words: Value, target: Value) -> tuple[Value, ...]:
     """Returns the squared length, the sum of the magnitudes, and the product of `offset` with the signs."""
     squares, magnitudes, products = sums = [code.variable(0, LANES) for _ in range(3)]
@@ -66,7 +66,7 @@ class CodedQuery(NamedTuple):
     squared: np.float32  # The squared length that the codes stand for.
 
 
-@emitted(types.UniTuple(_float, 2), _address, _count, _float, _address)
+@emitted(types.Several(_float, 2), _address, _count, _float, _address)
 def _write_tables(code: Code, rotated: Value, words: Value, inverse: Value, tables: Value) -> tuple[Value, Value]:
     """For each four components, the sixteen sums of the magnitudes of those codes whose sign a half byte matches.
 

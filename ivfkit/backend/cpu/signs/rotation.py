@@ -2,8 +2,8 @@
 
 import numpy as np
 from llvmlite import ir
-from numba import types
 
+from ivfkit._core import signatures as types
 from ivfkit._core.jit import inner
 from ivfkit.backend.cpu.records import TableRecord
 from ivfkit.backend.cpu.simd import F32, Code, Load, Value, Vector, emitted

@@ -2,8 +2,8 @@
 
 import numpy as np
 from llvmlite import ir
-from numba import types
 
+from ivfkit._core import signatures as types
 from ivfkit._core.jit import inner
 from ivfkit._core.metrics import IP
 from ivfkit.backend import signs
@@ -66,7 +66,7 @@ def _matched(code: Code, block: Value, ahead: Value, tables: Value, words: Value
     return total.value.convert("sitofp", F32)
 
 
-@emitted(types.void, types.UniTuple(_address, 6), types.UniTuple(_count, 2), types.boolean, _float, _float)
+@emitted(types.void, types.Several(_address, 6), types.Several(_count, 2), types.boolean, _float, _float)
 def _floors(code: Code, addresses: Value, sizes: Value, is_folded: Value, gain: Value, magnitudes: Value) -> None:
     (codes, bases, hidden, tables, listed, floors), (words, count) = addresses.fields(), sizes.fields()
     block_bytes = (words + 2) * WORD_BYTES

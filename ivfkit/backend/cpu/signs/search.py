@@ -3,8 +3,8 @@
 from functools import lru_cache
 
 import numpy as np
-from numba import types
 
+from ivfkit._core import signatures as types
 from ivfkit._core.arrays import Array, Floats, Longs
 from ivfkit._core.jit import entry, inner, reads, writes
 from ivfkit.backend.base import REFUSED
