@@ -3,9 +3,12 @@
 import hashlib
 
 import numpy as np
-from numba import njit, types
 
 import ivfkit
+from ivfkit._core import signatures as types
+from ivfkit._core.compiling import object_code
+from ivfkit._core.jit import callables
+from ivfkit._core.loading import function_in
 from ivfkit.backend.cpu.coding import FORM
 from ivfkit.backend.cpu.simd import I8, I32, Vector, emitted
 from tests.reference import METRICS, assert_exact_both_ways, filled
@@ -20,7 +23,8 @@ def assert_true_products(form):
         start = code.value(form.start(query.load(Vector(I8, 4)).convert("sext", I32)), kind)
         products.store(form.widen(form.step(start, rows.load(kind), code.value(query.load(I32), kind))))
 
-    compiled = njit(lambda rows, query, products: multiply(rows, query, products))
+    objects = object_code("f", lambda rows, query, out: multiply(rows, query, out), [types.int64] * 3, callables)
+    compiled = function_in(objects, "f")
     codes, products = np.arange(-128, 128), np.empty(form.lanes, np.int32)
     for first in range(-form.query_limit, form.query_limit + 1):
         query = np.array([first, -first // 2, 1, -first], np.int8)

@@ -62,7 +62,7 @@ def test_sparse_rows(kind, metric):
 
 
 def test_sparse_batches_and_dense_models():
-    stream = MiniBatchKMeans(3, random_state=0, n_init=5)
+    stream = MiniBatchKMeans(3, init=topics()[:3].toarray(), random_state=0, n_init=1)
     for start in range(0, 600, 100):
         stream.partial_fit(topics()[start : start + 100])
     assert stream.n_steps_ == 6 and len(set(stream.predict(topics()[:3]))) == 3

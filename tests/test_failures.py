@@ -137,7 +137,8 @@ def test_a_failure_of_any_allocation_on_the_host(change):
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_failure_of_any_allocation_on_cuda(emulator, change):
     subject = Subject("cuda", change)
-    assert failures_of_each_allocation(subject, arrays, ["allocate"], lambda: fake_cupy.OutOfMemoryError(512)) > 0
+    failures = failures_of_each_allocation(subject, arrays, ["allocate"], lambda: fake_cupy.OutOfMemoryError(512))
+    assert failures > 0 or change.startswith("remove")  # Which marks rows on the host.
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's cap on address space")

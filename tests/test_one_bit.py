@@ -31,10 +31,12 @@ FLUSHED = ("tiny", "mixed scales")  # A GPU flushes subnormal intermediates.
 def scanned(index, queries, k, sigmas):
     """Every cell, under any margin."""
     storage = index._state.storage
-    with storage.backend.activate():
-        probes = storage.backend.asarray(np.tile(np.arange(index.nlist), (len(queries), 1)))
-        keys, ids = no_results(storage.backend, len(queries), k)
-        storage.all_rows.scan(storage.partition.prepare(storage.backend.asarray(queries)), probes, keys, ids, sigmas)
+    with storage.partition.backend.activate():
+        probes = storage.partition.backend.asarray(np.tile(np.arange(index.nlist), (len(queries), 1)))
+        keys, ids = no_results(storage.partition.backend, len(queries), k)
+        storage.all_rows.scan(
+            storage.partition.prepare(storage.partition.backend.asarray(queries)), probes, keys, ids, sigmas
+        )
         return to_host(keys), to_host(ids)
 
 

@@ -9,16 +9,16 @@ import sys
 import tempfile
 import types
 from pathlib import Path
+from unittest import mock
 
 import joblib
-import numba
 import numpy as np
 import pytest
 from filelock import FileLock
 from threadpoolctl import threadpool_limits
 
 import ivfkit
-from ivfkit._core import compile_cache, jit
+from ivfkit._core import compile_cache, compiling, jit, loading, signatures
 from ivfkit.backend.cpu import thread_limits, threads
 from ivfkit.io import atomic
 from tests.reference import ROOT, X, filled, normal, run_python
@@ -207,9 +207,9 @@ def doubled(number):
 
 def was_cached():
     """Compiles as a new process would, and checks the result."""
-    compiled = jit._compile(doubled, (numba.int64,))
-    assert compiled(21) == 42
-    return bool(compiled.stats.cache_hits)
+    with mock.patch.object(compiling, "object_code", wraps=compiling.object_code) as compiler:
+        assert jit.entry(signatures.int64)(doubled)(21) == 42
+    return not compiler.called
 
 
 @pytest.fixture
@@ -222,7 +222,7 @@ def cache(open_folder, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda _: b"", lambda whole: whole[:-9], lambda whole: whole[:999] + bytes(512) + whole[1511:]]
+    "damage", [lambda _: b"", lambda whole: whole[:-9], lambda whole: whole[:99] + b"?" * 512 + whole[611:]]
 )
 def test_a_damaged_file_is_compiled_again(cache, damage):
     (file,) = cache[0].iterdir()
@@ -255,9 +255,8 @@ def test_a_cache_that_root_warmed_serves_another_user(cache):
 def test_cpus_that_share_a_cache_are_kept_apart(cache, monkeypatch):
     (ours,) = cache[0].iterdir()
     with monkeypatch.context() as other_cpu:
-        codegen = compile_cache.cpu_target.target_context.codegen()
-        other_cpu.setattr(type(codegen), "magic_tuple", lambda _: ("aarch64-linux-gnu", "neoverse-n1", ""))
-        other_cpu.setattr(compile_cache, "_key", compile_cache._key.__wrapped__)
+        generic = loading.target()._replace(cpu="generic", features="")
+        other_cpu.setattr(loading, "target", lambda: generic)
         assert not was_cached() and was_cached()
     (theirs,) = set(cache[0].iterdir()) - {ours}
     assert was_cached()
@@ -267,7 +266,7 @@ def test_cpus_that_share_a_cache_are_kept_apart(cache, monkeypatch):
 
 def test_an_edit_to_any_source_is_noticed(cache, monkeypatch, tmp_path):
     monkeypatch.setattr(compile_cache, "sources", lambda: [tmp_path / "helper.py"])
-    monkeypatch.setattr(compile_cache, "_key", compile_cache._key.__wrapped__)
+    monkeypatch.setattr(compile_cache, "_digest", compile_cache._digest.__wrapped__)
     assert not was_cached() and not was_cached()  # With no source to check, nothing is kept.
     for text in ("LIMIT = 1", "LIMIT = 2"):
         (tmp_path / "helper.py").write_text(text)
@@ -288,11 +287,28 @@ def test_the_key_covers_all_that_compiled_code_imports():
     assert not {paths[module] for module in reached} - set(compile_cache.sources())
 
 
+def test_cached_code_needs_no_numba():
+    code = "import sys, ivfkit; from tests.reference import X; ivfkit.build(X).search(X); print('numba' in sys.modules)"
+    run_python(code)
+    assert run_python(code).stdout.strip() == "False"
+
+
+@pytest.mark.parametrize(
+    "given",
+    [np.ones(4, "f8"), np.ones(4, "i4"), np.ones(4, ">f4"), np.ones(8, "f4")[::2], np.ones((2, 2), "f4"), [1.0], None],
+)
+def test_compiled_code_refuses_an_array_that_it_would_misread(given):
+    first = jit.entry(jit.reads(signatures.float32))(lambda values: values[0])
+    assert first(np.full(4, 3, "f4")) == 3
+    with pytest.raises(TypeError):
+        first(given)
+
+
 COMPILED_AFRESH = """
     import numba, numpy as np
     from ivfkit._core.jit import entry, inner
     half = inner(lambda number: number // 2)
-    assert entry(numba.int64)(lambda number: half(number) << 62)(8) == 0  # Python's integers would not wrap.
+    assert entry(np.dtype("i8"))(lambda number: half(number) << 62)(8) == 0  # Python's integers would not wrap.
     assert numba.njit(own := lambda: 0) is own
 """
 

@@ -10,13 +10,13 @@ import ivfkit
 from ivfkit import KMeans, MiniBatchKMeans
 from ivfkit import backend as backends
 from ivfkit._core.metrics import COSINE, IP, L2
-from ivfkit.backend.codecs import BYTES
+from ivfkit.backend.codecs import BYTES, SIGNS
 from ivfkit.backend.cuda import launch, source
 from ivfkit.backend.cuda.backend import CudaBackend
 from tests.reference import X, assert_same, normal
 
-VARIANT = source.Variant.of(40, BYTES, L2)
-KERNELS = [name for variant in (None, VARIANT) for name in source.signatures(source.kernel_source(variant, 90))]
+VARIANTS = [None, *(source.Variant.of(40, codec, L2) for codec in (BYTES, SIGNS))]
+KERNELS = [name for variant in VARIANTS for name in source.signatures(source.kernel_source(variant, 90))]
 ROWS = normal(300, 40)
 
 
@@ -46,7 +46,8 @@ def test_it_reaches_every_kernel(emulator, monkeypatch):
 MISTAKES = {
     "rows.cu": ("largest = max(largest, bits);", "largest = min(largest, bits);"),
     "sums.cu": ("(weight > 0.0 ? weight : 1.0)", "(weight + 1.0)"),
-    "encode.cu": ("(rounded) + 128", "(rounded)"),
+    "encode.cu": ("code + 128", "code"),
+    "encode_signs.cu": ("(value > 0.0f) << team_lane()", "(value < 0.0f) << team_lane()"),
     "all_keys.cu": ("* columns + column] = key", "* columns + column] = -key"),
     "choose.cu": ("keys[cell] > last && score", "keys[cell] < last && score"),
     "tile.cuh": ("2 * (lane_g() ^ warp / 2)", "2 * lane_g()"),

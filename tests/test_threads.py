@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import ivfkit
+from ivfkit import backend as backends
 from ivfkit.backend.cpu import threads
-from ivfkit.storage.row_store import RowStore
 from tests.reference import X, assert_same, filled, normal, run_python
 
 PATIENCE = 20
@@ -27,12 +27,12 @@ def elsewhere(call, *arguments):
 
 
 @pytest.fixture
-def pause_in(monkeypatch):
-    """Holds the first call of a method of the row store until the test ends or sets the event."""
+def pause_in(device, monkeypatch):
+    """Holds the first call of a method of the backend until the test ends or sets the event."""
     reached, resume = threading.Event(), threading.Event()
 
     def pause(name, call):
-        method = getattr(RowStore, name)
+        method = getattr(backend := backends.select(device), name)
 
         def paused(*arguments):
             if not reached.is_set():
@@ -40,7 +40,7 @@ def pause_in(monkeypatch):
                 resume.wait(3 * PATIENCE)
             return method(*arguments)
 
-        monkeypatch.setattr(RowStore, name, paused)
+        monkeypatch.setattr(backend, name, paused)
         running = pool.submit(call)
         assert reached.wait(PATIENCE)
         return running, resume
@@ -60,14 +60,14 @@ def test_reading_goes_on_in_the_middle_of_a_change(device, pause_in, tmp_path, c
         return *index.search(X[:5], nprobe=2), index.get([3]), index.ids, index.cell_sizes, index.tune().recall
 
     before = answers()
-    running, _ = pause_in("read" if change == "retrain" else "write", calls[change])
+    running, _ = pause_in("read_rows" if change == "retrain" else "write_rows", calls[change])
     assert_same(elsewhere(answers), before)
     assert not running.done()
 
 
 def test_a_save_holds_up_nothing_and_writes_the_state_that_it_began_with(device, pause_in, tmp_path):
     index = ivfkit.build(X, device=device)
-    running, resume = pause_in("read", lambda: index.save(tmp_path / "index"))
+    running, resume = pause_in("read_rows", lambda: index.save(tmp_path / "index"))
     for start in range(0, 1000, 100):
         elsewhere(lambda part: index.upsert(-X[part], part) or True, np.arange(start, start + 100))
     assert elsewhere(index.search, -X[7], 1).ids.item() == 7

@@ -61,9 +61,11 @@ def _search_by_rule(index, queries):
 
     def found(on):
         storage, spreads = on._state.storage, np.linspace(0.1, 1, on.nlist, dtype=np.float32)
-        with storage.backend.activate():
-            rule = Rule(storage.backend.asarray(spreads), 20, 27_000, Shape(1 / 8, 0.15, 1, 40), 0.5)
-            return storage.backend.search(storage.partition.probing, storage.all_rows.table, queries, rule, 5)[0]
+        with storage.partition.backend.activate():
+            rule = Rule(storage.partition.backend.asarray(spreads), 20, 27_000, Shape(1 / 8, 0.15, 1, 40), 0.5)
+            return storage.partition.backend.search(
+                storage.partition.probing, storage.all_rows.table, queries, rule, 5
+            )[0]
 
     expected = found(index.to("cpu"))
     assert_same(found(index), expected)

@@ -7,7 +7,6 @@ import numpy as np
 from llvmlite import ir
 
 from ivfkit._core import signatures
-from ivfkit._core.loading import SYMBOL
 
 _BYTE, _INT, _LONG, _DOUBLE = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.DoubleType()
 _OBJECT = _BYTE.as_pointer()
@@ -27,8 +26,8 @@ Call = Callable[[ir.IRBuilder, list[ir.Value | ArrayParts]], list[ir.Value]]
 
 
 class _Wrapper:
-    def __init__(self, module: ir.Module) -> None:
-        function = ir.Function(module, ir.FunctionType(_OBJECT, [_OBJECT, _OBJECT, _LONG]), SYMBOL)
+    def __init__(self, module: ir.Module, name: str) -> None:
+        function = ir.Function(module, ir.FunctionType(_OBJECT, [_OBJECT, _OBJECT, _LONG]), name)
         self.array_type, self.arguments, self.count = function.args
         self.builder, self._refused = ir.IRBuilder(function.append_basic_block()), function.append_basic_block()
         with self.builder.goto_block(self._refused):
@@ -74,9 +73,9 @@ class _Wrapper:
         return value
 
 
-def add_wrapper(module: ir.Module, argument_types: Sequence[signatures.Type], call: Call) -> None:
+def add_wrapper(module: ir.Module, name: str, argument_types: Sequence[signatures.Type], call: Call) -> None:
     """A METH_FASTCALL function, whose `self` is NumPy's array type. A wrong argument is a TypeError."""
-    wrapper, unpacked = _Wrapper(module), list[ir.Value | ArrayParts]()
+    wrapper, unpacked = _Wrapper(module, name), list[ir.Value | ArrayParts]()
     wrapper.require(wrapper.count, len(argument_types))
     for number, wanted in enumerate(argument_types):
         given = wrapper.field(wrapper.arguments, 8 * number, _OBJECT)

@@ -5,6 +5,7 @@ it would optimise and assemble every function again inside each of its callers, 
 """
 
 import functools
+import gc
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,10 +14,11 @@ import llvmlite.binding as llvm
 import numba
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, compiler, config
+from numba.core import cgutils, compiler, config, typed_passes, untyped_passes
 from numba.core.base import BaseContext
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.compiler_machinery import PassManager
 from numba.core.registry import cpu_target
 from numba.core.typing import Signature
 from numba.extending import intrinsic
@@ -29,6 +31,7 @@ _Function = Callable[..., object]
 _Generate = Callable[[BaseContext, ir.IRBuilder, list[ir.Value]], ir.Value]
 _Resolve = Callable[[tuple[types.Type, ...]], tuple[types.Type, Sequence[types.Type], _Generate]]
 _declared: set[_Function] = set()
+_assembled: dict[str, set[bytes]] = {}  # For each function too large to inline, the objects that it needs.
 
 
 class _Translation(JITCodeLibrary):
@@ -40,16 +43,32 @@ class _Translation(JITCodeLibrary):
     def finalize(self) -> None:
         self._finalized = True
 
-    def modules(self, found: dict[JITCodeLibrary, llvm.ModuleRef]) -> dict[JITCodeLibrary, llvm.ModuleRef]:
-        found[self] = self._final_module
-        for library in self._linking_libraries:
-            if library not in found:
-                found |= (
-                    library.modules(found)
-                    if isinstance(library, _Translation)
-                    else {library: library._get_module_for_linking()}
-                )
-        return found
+
+def _gather(library: JITCodeLibrary, modules: dict[JITCodeLibrary, llvm.ModuleRef], objects: set[bytes]) -> None:
+    """What a function needs: the objects that already hold a part of it, and the modules of the rest."""
+    if library.name in _assembled:
+        objects |= _assembled[library.name]
+    elif not isinstance(library, _Translation):
+        modules[library] = library._get_module_for_linking()
+    elif library not in modules:
+        modules[library] = library._final_module
+        for callee in library._linking_libraries:
+            _gather(callee, modules, objects)
+
+
+class _Pipeline(compiler.CompilerBase):
+    """Of Numba's twenty passes, the few that plain arithmetic and loops need."""
+
+    def define_pipelines(self) -> list[PassManager]:
+        manager = PassManager("ivfkit")
+        for each in (
+            *(untyped_passes.TranslateByteCode, untyped_passes.FixupArgs, untyped_passes.IRProcessing),
+            *(untyped_passes.ReconstructSSA, typed_passes.NopythonTypeInference, typed_passes.PreLowerStripPhis),
+            *(typed_passes.NativeLowering, typed_passes.NoPythonBackend),
+        ):
+            manager.add_pass(each)
+        manager.finalize()
+        return [manager]
 
 
 def _type_of(described: signatures.Type) -> types.Type:
@@ -68,9 +87,11 @@ def _translated(function: _Function, argument_types: tuple[types.Type, ...]) -> 
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     flags.nrt, flags.error_model = False, "numpy"  # Nothing compiled allocates or raises.
     library = _Translation(context.codegen(), function.__name__)
-    return compiler.compile_extra(
-        cpu_target.typing_context, context, function, argument_types, None, flags, {}, library
+    translated = compiler.compile_extra(
+        cpu_target.typing_context, context, function, argument_types, None, flags, {}, library, _Pipeline
     )
+    library._name = translated.fndesc.mangled_name
+    return translated
 
 
 def _call(
@@ -151,7 +172,7 @@ def _declare(callables: dict[_Function, Emitter | None]) -> None:
         _declared.add(function)
 
 
-def _wrapper(callee: compiler.CompileResult, argument_types: Sequence[signatures.Type]) -> llvm.ModuleRef:
+def _wrapper(name: str, callee: compiler.CompileResult, argument_types: Sequence[signatures.Type]) -> llvm.ModuleRef:
     context, result = cpu_target.target_context, callee.signature.return_type
 
     def packed(builder: ir.IRBuilder, given: ir.Value | ArrayParts, kind: types.Type) -> ir.Value:
@@ -179,7 +200,7 @@ def _wrapper(callee: compiler.CompileResult, argument_types: Sequence[signatures
         ]
 
     with context.push_code_library(callee.library):
-        add_wrapper(module := context.create_module("entry"), argument_types, call)
+        add_wrapper(module := context.create_module("entry"), name, argument_types, call)
     return llvm.parse_assembly(str(module))
 
 
@@ -195,20 +216,47 @@ def _jit_enabled() -> Iterator[None]:
             config.DISABLE_JIT = setting
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Numba makes millions of objects, and searching them for cycles takes a fifth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def object_code(
-    function: _Function, argument_types: Sequence[signatures.Type], callables: dict[_Function, Emitter | None]
-) -> bytes:
-    with _jit_enabled():
+    name: str,
+    function: _Function,
+    argument_types: Sequence[signatures.Type],
+    callables: dict[_Function, Emitter | None],
+) -> list[bytes]:
+    """The objects to link, of which the last defines `name`."""
+    modules, objects = dict[JITCodeLibrary, llvm.ModuleRef](), set[bytes]()
+    with _jit_enabled(), _without_collecting():
         _declare(callables)
         callee = _translated(function, tuple(map(_type_of, argument_types)))
-        module = _wrapper(callee, argument_types)
-        for part in callee.library.modules({}).values():
-            module.link_in(part, preserve=True)
-    for each in (*module.functions, *module.global_variables):
-        if not each.is_declaration and each.name != loading.SYMBOL:
-            each.linkage = llvm.Linkage.internal
+        module = _wrapper(name, callee, argument_types)
+        _gather(callee.library, modules, objects)
+    for part in modules.values():
+        module.link_in(part, preserve=True)
+    for variable in module.global_variables:
+        if not variable.is_declaration:
+            variable.linkage = llvm.Linkage.internal
+    for each in module.functions:
+        if not each.is_declaration and each.name != name:
+            each.linkage = llvm.Linkage.linkonce_odr  # `internal` would inline even large functions, which is slow.
     machine, options = loading.machine(), llvm.create_pipeline_tuning_options(3)
     options.loop_vectorization = True
     passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
-    return bytes(machine.emit_object(module))
+    names = {library.name for library in modules}
+    kept = [each for each in module.functions if each.name in names and not each.is_declaration]
+    for each in kept:
+        each.linkage = llvm.Linkage.external
+    own = bytes(machine.emit_object(module))
+    _assembled.update({each.name: objects | {own} for each in kept})
+    return [*objects, own]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import marshal
 import os
 import threading
 from collections.abc import Callable
@@ -65,9 +66,9 @@ class Entry(Generic[_Result]):
             if (code := compile_cache.read(name, loading.target())) is None:
                 from ivfkit._core.compiling import object_code
 
-                code = object_code(self._function, self._argument_types, dict(callables))
+                code = marshal.dumps(object_code(name, self._function, self._argument_types, dict(callables)))
                 compile_cache.write(name, loading.target(), code)
-            vars(self)["native"] = loading.function_in(code, name)
+            vars(self)["native"] = loading.function_in(marshal.loads(code), name)
             return self.native
 
     def __call__(self, *arguments: object) -> _Result:

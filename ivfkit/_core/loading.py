@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 import numpy as np
 
-SYMBOL = "call_from_python"
 PYTHON_FUNCTIONS = (
     "PyObject_IsInstance", "PyObject_IsTrue", "PyLong_AsUnsignedLongLongMask", "PyFloat_AsDouble", "PyErr_Occurred",
     "PyErr_BadArgument", "PyEval_SaveThread", "PyEval_RestoreThread", "Py_BuildValue",
@@ -49,13 +48,14 @@ def machine() -> llvm.TargetMachine:
     return llvm.Target.from_triple(triple).create_target_machine(cpu, features, 3, relocation, "jitdefault", jit=True)
 
 
-def function_in(code: bytes, name: str) -> Callable[..., Any]:
+def function_in(objects: list[bytes], name: str) -> Callable[..., Any]:
     for each in PYTHON_FUNCTIONS:
         llvm.add_symbol(each, ctypes.cast(getattr(ctypes.pythonapi, each), ctypes.c_void_p).value)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine())
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    for each_object in objects:
+        engine.add_object_file(llvm.ObjectFileRef.from_data(each_object))
     engine.finalize_object()
-    definition = _MethodDefinition(name.encode(), engine.get_function_address(SYMBOL), _METH_FASTCALL, None)
+    definition = _MethodDefinition(name.encode(), engine.get_function_address(name), _METH_FASTCALL, None)
     engine.detach()
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # Like the code, it must outlast any module at exit.
     new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)

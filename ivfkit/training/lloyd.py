@@ -8,13 +8,11 @@ import numpy as np
 
 from ivfkit._core.arrays import Array, to_host
 from ivfkit._core.progress import Progress
-from ivfkit.backend.packing import Centroids
 from ivfkit.backend.tally import MOVED_AT, FixedPoint, Report, objective_of
 from ivfkit.training import passes
-from ivfkit.training.balancing import Bounds, Members, evened
+from ivfkit.training.balanced_fit import Balancer
 from ivfkit.training.data import Dataset
 
-_BALANCE, _MOST_BALANCED_ROUNDS = Bounds(0.9, 1.8), 200
 _MOST_ROUNDS_AHEAD = 4
 _FEWEST_CENTROIDS_COSTED = 4096  # With fewer, a round's time goes to reading the rows.
 
@@ -84,29 +82,10 @@ def _fill_empty(data: Dataset, centroids: Array, empty: np.ndarray) -> bool:
     return len(rows) > 0
 
 
-def _balanced(data: Dataset, centroids: Array, weights: np.ndarray, random: np.random.Generator) -> Array:
-    """The same array if no cluster is too heavy, or none that is can be split."""
-    if weights.max() <= _BALANCE.large * weights.mean():
-        return centroids
-    backend = data.backend
-    rows = backend.asarray(passes.draw(data, 4 * len(centroids), random, by_key=False).rows)
-    keys, labels = map(to_host, backend.nearest(Centroids(backend, centroids, data.metric.key), rows))
-    moved = evened(
-        backend, centroids, weights / weights[weights > 0].min(), Members(rows, labels, keys), _BALANCE, random
-    )
-    return centroids if moved is centroids else data.metric.prepared(backend, moved)
-
-
 class Goal(NamedTuple):
     rounds: int
     tolerance: float  # For the centroids' squared shift, against the variance.
     balancing: np.random.Generator | None = None
-
-
-def _is_time_to_balance(done: int, rounds: int, report: Report, least_shift: float) -> bool:
-    """Every other round, so that a split can settle, and at any that would be the last. The final ones settle."""
-    is_last = report.head[MOVED_AT] == 0 or report.shifts.sum() <= least_shift
-    return bool((done % 2 or is_last) and done <= min(rounds - 2, _MOST_BALANCED_ROUNDS))
 
 
 def lloyd(data: Dataset, centroids: Array, sums_in: FixedPoint, goal: Goal, progress: bool | None) -> Clustering:
@@ -116,11 +95,14 @@ def lloyd(data: Dataset, centroids: Array, sums_in: FixedPoint, goal: Goal, prog
     """
     queue, settled, variance = _Rounds(data, sums_in, len(centroids)), False, 0.0
     (rounds, tolerance, balancing), objectives = goal, list[float]()
+    balancer = Balancer(data, balancing) if balancing else None
     uneventful = 0  # Rounds since a cluster was empty. Running no farther ahead than that wastes few.
     with Progress("k-means", rounds, progress) as bar:
         while True:
             new, report = queue.next(centroids, 1 if settled else min(max(uneventful, 1), rounds + 1 - len(objectives)))
             inertia, empty = objective_of(report.head), (report.weights <= 0).nonzero()[0]
+            if balancer and not len(empty):
+                settled |= balancer.has_stalled_at(centroids, report.weights, inertia)
             if settled or len(objectives) == rounds:
                 break
             if tolerance and len(objectives) < 2:  # Twice: far-off first centroids cost the formula its precision.
@@ -131,16 +113,16 @@ def lloyd(data: Dataset, centroids: Array, sums_in: FixedPoint, goal: Goal, prog
             if len(empty):
                 queue.return_to(centroids)
                 uneventful, repaired = 0, _fill_empty(data, new, empty)
-            if (
-                balancing
-                and not repaired
-                and _is_time_to_balance(len(objectives), rounds, report, tolerance * variance)
-            ):
+            is_last = report.head[MOVED_AT] == 0 or report.shifts.sum() <= tolerance * variance
+            if balancer and not repaired and (len(objectives) % 2 or is_last):  # A split needs a round to settle.
                 queue.return_to(centroids)
-                new, unmoved = _balanced(data, new, report.weights, balancing), new
+                new, unmoved = balancer.moved(new, report.weights), new
                 uneventful, repaired = 0, new is not unmoved
             if not repaired and (report.head[MOVED_AT] == 0 or inertia == 0):
                 break
             centroids, settled = new, report.shifts.sum() <= tolerance * variance and not repaired
         queue.return_to(centroids)
+        if balancer and balancer.best is not None:
+            centroids, report = balancer.best, queue.next(balancer.best, 1).report
+            inertia, empty = objective_of(report.head), (report.weights <= 0).nonzero()[0]
     return Clustering(centroids, objectives, inertia, len(centroids) - len(empty))
