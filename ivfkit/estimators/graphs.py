@@ -65,10 +65,11 @@ class GraphTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEs
     def _queries(self, X: ArrayLike | None) -> tuple[Array, type]:
         """By default, the fitted rows. Also the type of their distances."""
         check_is_fitted(self)
-        if X is None:
-            return self.index_.get(np.arange(self.n_samples_fit_)), self._dtype
-        rows = self._rows(X, reset=False)
-        return self._shifted(rows), result_dtype(rows.array)
+        with self._threads():
+            if X is None:
+                return self.index_.get(np.arange(self.n_samples_fit_)), self._dtype
+            rows = self._rows(X, reset=False)
+            return self._shifted(rows), result_dtype(rows.array)
 
     def _in_own_unit(self, distances: np.ndarray, dtype: type) -> np.ndarray:
         return np.sqrt(distances.astype(dtype)) if self.effective_metric_ == "euclidean" else distances.astype(dtype)

@@ -41,7 +41,7 @@ class Margin(NamedTuple):
 _GIVEN = Margin(0.01, 3, 0.5)
 _STORED = _GIVEN._replace(optimism=1.07)  # Rows that trained the centroids miss less than unseen queries do.
 _HARD = Margin(0.02, 3, -0.25, 1.05)  # They too are made from stored rows.
-_TOPIC = Margin(0.015, 2, 0, 1.1)  # One topic can be harder than the mean of many.
+_TOPIC = Margin(0.015, 2, 0, 1.15)  # One topic can be harder than the mean of many.
 _NONE = Margin(0, 0, 0)
 
 
