@@ -8,19 +8,10 @@ from pathlib import Path
 from bench import options
 
 SUITES = (
-    "search",
-    "exact",
-    "recall",
-    "filters",
-    "kmeans",
-    "building",
-    "changes",
-    "files",
-    "reading",
-    "graph",
-    "workers",
+    *("startup", "search", "exact", "recall", "filters", "building", "changes", "files", "adapting", "reading"),
+    *("duplicates", "kmeans", "everyday", "graph", "workers"),
 )
-SLOW_SUITES = ("quantised", "threads", "growth", "sweep", "gpu")
+SLOW_SUITES = ("quantised", "disk", "large", "balanced", "threads", "scaling", "sweep", "gpu")
 
 
 def _capability(name: str) -> int:

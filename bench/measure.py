@@ -1,8 +1,11 @@
 """Timing and reporting."""
 
 import bisect
+import os
 import platform
 import re
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -44,6 +47,10 @@ def race(*sides: Side, repeats: int = 3, within: float | None = None) -> list[fl
         spent = time.perf_counter() - start
         if (len(turns) >= repeats and spent >= (within or 0)) or (within and spent > 10 * within):
             return np.min(turns, axis=0).tolist()
+
+
+def run_python(*arguments: str, **variables: str) -> None:
+    subprocess.run([sys.executable, *arguments], env=os.environ | variables, check=True, capture_output=True)
 
 
 def in_batches(search: Callable[[np.ndarray], object], queries: np.ndarray, size: int) -> Callable[[], object]:

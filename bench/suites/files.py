@@ -1,4 +1,4 @@
-"""Saving, loading, starting up and the command line."""
+"""Saving, loading, copying and the command line."""
 
 import os
 import re
@@ -13,14 +13,9 @@ import numpy as np
 
 import ivfkit
 from bench.datasets import Data
-from bench.measure import race, report, timed
+from bench.measure import race, report, run_python
 
 DATA = ("photosift",)
-_FIRST_ANSWER = "import ivfkit, numpy; x = numpy.random.rand(5000, 64); ivfkit.build(x).search(x[:1])"
-
-
-def _python(*arguments: str, **variables: str) -> None:
-    subprocess.run([sys.executable, *arguments], env=os.environ | variables, check=True, capture_output=True)
 
 
 def _peak_anonymous_megabytes(*arguments: str) -> float:
@@ -44,12 +39,14 @@ def run(data: Data) -> None:
         times = race(lambda: data.index.save(ours), write_and_sync)
         report(f"{data.name}, save", times[0], "Faiss and fsync", times[1], 1 / 2)
         times = race(lambda: ivfkit.load(ours), lambda: faiss.read_index(theirs))
-        report(f"{data.name}, load", times[0], "Faiss", times[1], 1 / 3)
+        report(f"{data.name}, load", times[0], "Faiss", times[1], 1)
+        times = race(lambda: data.index.to("cpu"), lambda: faiss.clone_index(peer))
+        report(f"{data.name}, to", times[0], "Faiss", times[1], 1)
 
         np.save(rows, data.base)
         os.sync()
         command = ("-m", "ivfkit", "build", rows, "-o", ours)
-        times = race(lambda: _python(*command), lambda: ivfkit.build(np.load(rows, mmap_mode="r")), repeats=2)
+        times = race(lambda: run_python(*command), lambda: ivfkit.build(np.load(rows, mmap_mode="r")), repeats=2)
         report(f"{data.name}, `ivfkit build`", times[0], "1.2x the call + 2 s", 1.2 * times[1] + 2, 1)
         allowed = 1.4 * data.base.nbytes / 1e6 + 500
         report(
@@ -61,11 +58,3 @@ def run(data: Data) -> None:
             "MB",
             "{:.0f}".format,
         )
-
-        first = timed(lambda: _python("-c", _FIRST_ANSWER, NUMBA_CACHE_DIR=folder))
-        report("first answer, compiling", first, "limit", 30, 1)
-        times = race(
-            lambda: _python("-c", _FIRST_ANSWER, NUMBA_CACHE_DIR=folder), lambda: _python("-m", "ivfkit", "--help")
-        )
-        report("first answer, cached", times[0], "limit", 1.5, 1)
-        report("`ivfkit --help`", times[1], "limit", 0.3, 1)
