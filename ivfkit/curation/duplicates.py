@@ -75,12 +75,23 @@ def find_duplicates(
     x: ArrayLike, threshold: float, *, metric: str = "cosine", recall: float = 0.99, seed: int = 0,
     device: str = "auto", progress: bool | None = None,
 ) -> Array:  # fmt: skip
-    """For each row, the lowest row that a chain of near pairs joins it to. Keep those where `labels[i] == i`.
+    """Group the rows that are near copies of each other.
+
+    Two rows are in one group if a chain of pairs joins them, with each pair within the threshold.
 
     Args:
-        x: An array, a memory map that may be larger than memory, or a Dask array.
+        x: (rows, dim): an array, a memory map that may be larger than memory, or a Dask array.
         threshold: The most that a pair may be apart: 1 - cos, or for l2 the squared distance. For ip, its least score.
+        metric: "cosine", "l2" or "ip".
         recall: The share of true pairs that must end up joined; 1 is exact. No false pair is ever used.
+        seed: Chooses the samples that set how far the search looks.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+
+    Returns:
+        `labels`, (rows,): the lowest row number in each row's group. Keep the rows where `labels[i] == i`.
+
+    Raises:
+        ValueError: A distance threshold is negative, or a cosine one is above 0.5 and so is surely a similarity.
     """
     (labels,) = labels_by_threshold(x, [threshold], metric, recall, seed, device, progress)
     return labels

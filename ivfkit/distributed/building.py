@@ -103,7 +103,23 @@ def build(
     seed: int = 0,
     device: str = "auto",
 ) -> ShardedIndex:
-    """Index a Dask array with a shard on each worker. The centroids are those that `ivfkit.build` would train."""
+    """Index a Dask array, with a shard in the memory of each worker.
+
+    The centroids are those that `ivfkit.build` would train.
+
+    Args:
+        x: (rows, dim). It is computed twice unless it is persisted.
+        ids: A non-negative integer or a string for each row. By default, the row numbers.
+        metadata: Columns to filter by, as a dict or a table in the client's memory.
+        client: By default, the current Dask client.
+        nlist, metric, bits, seed: As for `ivfkit.build`.
+        adapt: Must be False, since a sharded index cannot adapt.
+        device: What each worker uses: "auto", "cpu", "cuda" or "cuda:N".
+
+    Raises:
+        ValueError: The rows or ids are not valid, or `adapt` is set.
+        LostWorkerError: The cluster has no worker, or lost one during the build.
+    """
     measure, bits, seed = metric_named(metric), checked_bits(bits), whole_number("seed", seed, 0)
     if adapt:
         raise ValueError(folder.NO_ADAPTING)
@@ -130,7 +146,17 @@ def build(
 
 
 def load(path: str | os.PathLike[str], *, client: Client | None = None, device: str = "auto") -> ShardedIndex:
-    """Read a saved folder or file into the memory of however many workers there are. All must be able to reach it."""
+    """Read a saved index into the memory of however many workers there are, as a `ShardedIndex`.
+
+    Args:
+        path: A file or a folder, saved by a cluster or by one machine. The client and every worker must reach it.
+        client: By default, the current Dask client.
+        device: What each worker uses: "auto", "cpu", "cuda" or "cuda:N".
+
+    Raises:
+        ValueError: The index is damaged, or is one that adapts.
+        LostWorkerError: The cluster has no worker.
+    """
     client = client or distributed.get_client()
     saved = folder.describe(Path(path).absolute(), _client_backend())
     origins = dict(zip(workers := _workers(client), saved.origins(len(workers)), strict=True))

@@ -24,7 +24,7 @@ def _storage_of(state: IndexState) -> ShardedStorage:
 
 
 class ShardedIndex(IVFIndex):
-    """An `IVFIndex` whose rows live on Dask workers. Make one with `build` or `load`.
+    """An `IVFIndex` whose rows live on Dask workers. Make one with `ivfkit.distributed.build` or `load`.
 
     `add` and `upsert` also take Dask arrays. A lost worker's shard is opened again from the last save if it
     has not changed since. Otherwise calls raise `LostWorkerError`.
@@ -41,6 +41,7 @@ class ShardedIndex(IVFIndex):
 
     @property
     def shard_sizes(self) -> list[int]:
+        """The number of rows in each shard."""
         return list(self._storage.all_rows.shard_counts.tolist())
 
     def _change(self, prepare: Prepare[Outcome]) -> Outcome:
@@ -60,11 +61,21 @@ class ShardedIndex(IVFIndex):
         return BlockRows(rows.count, [Block(to_host(rows.array[part]), part) for part in parts])
 
     def save(self, path: str | os.PathLike[str], *, folder: bool = True) -> None:
-        """Write a folder that every worker can reach. It replaces any index there, which survives a failure."""
+        """Write the index as a folder, which `ivfkit.open`, `ivfkit.load` and `ivfkit.distributed.load` can read.
+
+        Args:
+            path: A folder that the client and every worker can reach. Any index there is replaced, and survives if
+                the save fails.
+            folder: Accepted without effect: a sharded index is always saved as a folder.
+
+        Raises:
+            OSError: The client cannot see what a worker wrote, or another program keeps the folder open for writing.
+        """
         state = self._state
         folders.write(state, _storage_of(state), path)
 
     def to(self, device: str) -> NoReturn:
+        """Always raises `TypeError`. To copy a sharded index, save it and load it again."""
         raise TypeError("a sharded index cannot be copied or pickled; save it, and use ivfkit.distributed.load")
 
     def __getstate__(self) -> NoReturn:

@@ -46,23 +46,23 @@ class CentroidEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clust
         return Setup(METRICS[self.metric], getattr(self, "_offset", None), self.device)
 
     def predict(self, X: ArrayLike) -> Array:
-        """The number of each row's nearest centre."""
+        """The number of each row's nearest centre, (rows,). X is (rows, dim), and the model must be fitted."""
         return self._apply(X, distances=False)
 
     def transform(self, X: ArrayLike) -> Array:
-        """Each row's distance to every centre: Euclidean, or 1 - cos."""
+        """Each row's distance to every centre, (rows, n_clusters): Euclidean, or 1 - cos."""
         return self._apply(X, distances=True)
 
     def fit_predict(self, X: ArrayLike, y: object = None, sample_weight: ArrayLike | None = None) -> Array:
-        """Fit, and return each row's label."""
+        """Fit on X, (rows, dim), and return each row's label, (rows,). `y` is ignored."""
         return self.fit(X, sample_weight=sample_weight).labels_
 
     def fit_transform(self, X: ArrayLike, y: object = None, sample_weight: ArrayLike | None = None) -> Array:
-        """Fit, and return each row's distance to every centre."""
+        """Fit on X, (rows, dim), and return each row's distance to every centre, (rows, n_clusters)."""
         return self.fit(X, sample_weight=sample_weight).transform(X)
 
     def score(self, X: ArrayLike, y: object = None, sample_weight: ArrayLike | None = None) -> float:
-        """The negated inertia of X."""
+        """The negated inertia of X: its rows' summed squared distances, or 1 - cos, to their nearest centres."""
         check_is_fitted(self)
         if self._takes_as_sparse(X):
             found = self._apply_sparse(X, nearest_only=True)[1][:, 0]

@@ -33,7 +33,7 @@ class GraphTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEs
         raise NotImplementedError
 
     def fit(self, X: ArrayLike, y: object = None) -> Self:
-        """Build an index of the rows, as `index_`."""
+        """Build an index of X, (rows, dim), as `index_`, and return the transformer. `y` is ignored."""
         self._reach()
         one_of("mode", self.mode, _MODES)
         effort.checked(None, self.recall)

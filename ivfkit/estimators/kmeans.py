@@ -21,17 +21,28 @@ _SPARSE_COSINE_ROUNDS = 10  # After Euclidean ones on unit rows, which come clos
 
 
 class KMeans(CentroidEstimator):
-    """Lloyd's k-means: a drop-in for `sklearn.cluster.KMeans` that also takes memory maps, CuPy and Dask arrays.
+    """Lloyd's k-means, as a drop-in for `sklearn.cluster.KMeans`. It also takes memory maps, CuPy and Dask arrays.
 
     Args:
+        n_clusters: The number of centres.
+        init: "k-means++", "random", an array of first centres, or a function that returns one.
+        n_init: The number of runs, of which the best is kept. "auto" is 1, or 10 for "random" or a function.
+        max_iter: The most rounds in a run.
+        tol: A run ends when the centres' squared shift falls to this share of the data's variance.
         metric: "l2", or "cosine" for spherical k-means.
-        balanced: Whether to split heavy clusters as it goes, aiming at none above twice the mean weight.
-        device: "auto", "cpu", "cuda" or "cuda:N".
-        progress: Whether to show progress bars. By default, on long fits at a terminal.
+        random_state: An integer gives the same result each time.
+        verbose: Whether to print each round's inertia.
+        device: "auto", "cpu", "cuda" or "cuda:N". Sparse input always runs on the CPU.
         copy_x, algorithm: Accepted without effect: X is never changed, and "elkan" gives Lloyd's result.
+        balanced: Whether to split heavy clusters as it goes, aiming at none above twice the mean weight.
+        progress: Whether to show progress bars. By default, on long fits at a terminal.
 
     Attributes:
-        objectives_: The inertia at the start of each round. The rest are scikit-learn's.
+        cluster_centers_: (n_clusters, dim).
+        labels_: The number of each fitted row's nearest centre, (rows,).
+        inertia_: The rows' summed squared distances, or 1 - cos, to their centres.
+        n_iter_: The number of rounds that were run.
+        objectives_: The inertia at the start of each round. It is empty for sparse input.
     """
 
     def __init__(
@@ -47,7 +58,16 @@ class KMeans(CentroidEstimator):
         super().__setstate__({"balanced": False, **state})  # Version 0.1.0 lacked it.
 
     def fit(self, X: ArrayLike, y: object = None, sample_weight: ArrayLike | None = None) -> Self:
-        """Find the centres of X, and each row's label."""
+        """Find the centres and each row's label, and return the model. A fit that fails leaves it as it was.
+
+        Args:
+            X: (rows, dim), dense or SciPy sparse.
+            y: Ignored.
+            sample_weight: A non-negative weight for each row.
+
+        Raises:
+            ValueError: X has fewer rows than n_clusters or is not finite, or it is sparse and `balanced` is set.
+        """
         return updated(self, lambda draft: draft._fit(X, sample_weight))
 
     def _fit(self, X: ArrayLike, sample_weight: ArrayLike | None) -> None:

@@ -24,10 +24,24 @@ _SEED_ROWS_A_CLUSTER = 6
 
 
 class MiniBatchKMeans(CentroidEstimator):
-    """A drop-in for `sklearn.cluster.MiniBatchKMeans`. `metric`, `device` and `progress` are as for `KMeans`.
+    """k-means from small random batches, as a drop-in for `sklearn.cluster.MiniBatchKMeans`.
+
+    Args:
+        n_clusters: The number of centres.
+        max_iter: The most passes over the data.
+        batch_size: The number of rows in each step of `fit`.
+        compute_labels: Whether to end by labelling every row.
+        max_no_improvement: `fit` ends after this many steps that do not lower the smoothed inertia.
+        init_size: The number of rows that the first centres are chosen from.
+        reassignment_ratio: A centre with less than this share of the heaviest one's weight may be moved elsewhere.
+        init, n_init, tol, metric, random_state, verbose, device, progress: As for `KMeans`, but that "auto" tries 3
+            random starts, and only the best is run.
 
     Attributes:
-        objectives_: For each step of `fit`, the batch's mean inertia. The rest are scikit-learn's.
+        cluster_centers_: (n_clusters, dim).
+        labels_, inertia_: For the rows of the last call. `labels_` needs `compute_labels`.
+        n_steps_, n_iter_: The number of batches, and of passes over the data.
+        objectives_: For each step of `fit`, the batch's mean inertia. It is empty for sparse input.
     """
 
     def __init__(
@@ -42,7 +56,10 @@ class MiniBatchKMeans(CentroidEstimator):
         self.reassignment_ratio, self.metric, self.device, self.progress = reassignment_ratio, metric, device, progress
 
     def fit(self, X: ArrayLike, y: object = None, sample_weight: ArrayLike | None = None) -> Self:
-        """Find the centres of X, from random batches of its rows."""
+        """Find the centres from random batches of X, and return the model.
+
+        X is (rows, dim), dense or SciPy sparse. A Dask array raises `TypeError`. `y` is ignored.
+        """
         return updated(self, lambda draft: draft._fit(X, sample_weight))
 
     def _fit(self, X: ArrayLike, sample_weight: ArrayLike | None) -> None:
@@ -73,7 +90,10 @@ class MiniBatchKMeans(CentroidEstimator):
             self._finish(stream, data, matrix, random, objectives[-1] * total_weight)
 
     def partial_fit(self, X: ArrayLike, y: object = None, sample_weight: ArrayLike | None = None) -> Self:
-        """Take one step, with all of X as the batch."""
+        """Take one step with all of X, (rows, dim), as the batch, and return the model.
+
+        The first batch needs at least n_clusters rows. A sparse batch after dense ones raises `TypeError`.
+        """
         return updated(self, lambda draft: draft._step(X, sample_weight))
 
     def _step(self, X: ArrayLike, sample_weight: ArrayLike | None) -> None:

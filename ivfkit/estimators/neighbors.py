@@ -15,11 +15,17 @@ class KNeighborsTransformer(GraphTransformer):
     """Turns rows into a sparse graph of their k nearest fitted rows, like scikit-learn's class of this name.
 
     Args:
+        n_neighbors: The number of neighbours for each row.
+        mode: "distance" for a graph of distances, or "connectivity" for one of ones.
         metric: "euclidean" (also "minkowski" or "l2"), "sqeuclidean" or "cosine".
-        recall: The mean recall to reach; 1 is exact.
-        nlist, random_state, device: As for `build`.
+        recall: The share of the true neighbours to find, on average; 1 is exact.
+        nlist, random_state, device: The index's number of cells, seed and device, as for `ivfkit.build`.
         n_jobs: The most CPU threads; -1 is all, and -2 all but one. None is that of `joblib.parallel_config`, or all.
         algorithm, leaf_size, p, metric_params: Accepted without effect, except that p must be 2.
+
+    Attributes:
+        index_: The `IVFIndex` of the fitted rows.
+        n_samples_fit_: Their number.
     """
 
     def __init__(
@@ -42,7 +48,19 @@ class KNeighborsTransformer(GraphTransformer):
     def kneighbors(
         self, X: ArrayLike | None = None, n_neighbors: int | None = None, return_distance: bool = True
     ) -> tuple[np.ndarray, np.ndarray] | np.ndarray:
-        """Distances and row numbers. With no X, of each fitted row's neighbours other than itself."""
+        """Find each row's nearest fitted rows.
+
+        Args:
+            X: (rows, dim). By default, the fitted rows, and then no row is its own neighbour.
+            n_neighbors: By default, the transformer's.
+
+        Returns:
+            Distances and row numbers, each (rows, n_neighbors) and nearest first. Without `return_distance`, only
+            the row numbers.
+
+        Raises:
+            ValueError: Too few rows were fitted.
+        """
         (queries, dtype), k = self._queries(X), self._reach(n_neighbors)
         if k + (X is None) > self.n_samples_fit_:
             raise ValueError(f"{k} neighbours are needed, but n_samples_fit = {self.n_samples_fit_}")
@@ -57,7 +75,7 @@ class KNeighborsTransformer(GraphTransformer):
     def kneighbors_graph(
         self, X: ArrayLike | None = None, n_neighbors: int | None = None, mode: str = "connectivity"
     ) -> csr_matrix:
-        """`kneighbors` as a sparse matrix of distances, or of ones."""
+        """What `kneighbors` finds, as a sparse (rows, fitted rows) graph of ones, or for mode "distance" distances."""
         distances, ids = self.kneighbors(X, n_neighbors)
         return self._graph(np.arange(0, ids.size + 1, ids.shape[1]), distances.ravel(), ids.ravel(), mode)
 
@@ -67,8 +85,16 @@ class RadiusNeighborsTransformer(GraphTransformer):
 
     Args:
         radius: Inclusive, in the unit of the metric.
-        recall: The share of those rows to find. By default, all.
-        metric, nlist, random_state, device, n_jobs: As for `KNeighborsTransformer`, like the rest.
+        mode: "distance" for a graph of distances, or "connectivity" for one of ones.
+        metric: "euclidean" (also "minkowski" or "l2"), "sqeuclidean" or "cosine".
+        recall: The share of those rows to find, on average. By default, all.
+        nlist, random_state, device: The index's number of cells, seed and device, as for `ivfkit.build`.
+        n_jobs: The most CPU threads; -1 is all, and -2 all but one. None is that of `joblib.parallel_config`, or all.
+        algorithm, leaf_size, p, metric_params: Accepted without effect, except that p must be 2.
+
+    Attributes:
+        index_: The `IVFIndex` of the fitted rows.
+        n_samples_fit_: Their number.
     """
 
     def __init__(
@@ -103,7 +129,17 @@ class RadiusNeighborsTransformer(GraphTransformer):
         self, X: ArrayLike | None = None, radius: float | None = None, return_distance: bool = True,
         sort_results: bool = False,
     ) -> tuple[np.ndarray, np.ndarray] | np.ndarray:  # fmt: skip
-        """An array of distances and one of row numbers for each row, always sorted. With no X, of the fitted rows."""
+        """Find the fitted rows within a radius of each row.
+
+        Args:
+            X: (rows, dim). By default, the fitted rows, and then no row is its own neighbour.
+            radius: By default, the transformer's.
+            sort_results: Accepted without effect: results are always nearest first.
+
+        Returns:
+            Distances and row numbers, each an object array of shape (rows,) that holds an array for each row. Without
+            `return_distance`, only the row numbers.
+        """
         offsets, *fields = self._within(X, radius)
         distances, ids = (np.fromiter(np.split(field, offsets[1:-1]), object) for field in fields)
         return (distances, ids) if return_distance else ids
@@ -112,5 +148,5 @@ class RadiusNeighborsTransformer(GraphTransformer):
         self, X: ArrayLike | None = None, radius: float | None = None, mode: str = "connectivity",
         sort_results: bool = False,
     ) -> csr_matrix:  # fmt: skip
-        """`radius_neighbors` as a sparse matrix of distances, or of ones."""
+        """What `radius_neighbors` finds, as a sparse (rows, fitted rows) graph of ones, or of distances."""
         return self._graph(*self._within(X, radius), mode)

@@ -40,9 +40,22 @@ def train_centroids(
     device: str = "auto",
     progress: bool | None = None,
 ) -> Array:
-    """Centroids for an `IVFIndex`, (nlist, dim), from a random sample of all the rows.
+    """Train the centroids for an `IVFIndex`, on a random sample of the rows.
 
-    The default nlist is about the square root of the number of rows, and up to three times that for `bits=1`.
+    Args:
+        x: (rows, dim). It may be a memory map, since at most 256 rows for each centroid are read into memory.
+        nlist: The number of centroids. The default is the square root of the number of rows, or three times that
+            for `bits=1`, and at most one for each 39 rows.
+        metric: "l2", "cosine" or "ip".
+        bits: That of the index to come. It only affects the default nlist.
+        seed: Chooses the sample and the first centroids.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+
+    Returns:
+        The centroids in float32, (nlist, dim).
+
+    Raises:
+        ValueError: There are fewer rows than nlist, or a row is not finite.
     """
     rows = Rows(x)
     return _train(rows, cells.plan(nlist, rows.count, rows.dim, checked_bits(bits)), metric, seed, device, progress)
@@ -68,14 +81,27 @@ def build(
     metric: str = "l2", bits: int = 8, path: str | os.PathLike[str] | None = None, adapt: bool = False, seed: int = 0,
     device: str = "auto", progress: bool | None = None,
 ) -> IVFIndex:  # fmt: skip
-    """Train centroids on the rows of `x`, and return an index that holds those rows.
+    """Train centroids on some rows, and return an index that holds those rows.
 
     Args:
-        ids: An integer or a string for each row. By default, the row numbers.
+        x: (rows, dim): an array, a memory map, a tensor or a table.
+        ids: A non-negative integer or a string for each row. By default, a table's id column or the row numbers.
         metadata: Columns to filter by, as a dict or a table with a value for each row.
-        nlist: The number of cells. By default, it follows the square root of the number of rows.
-        path: A new folder to build in, so that the rows need not fit in memory. The index is left open for writing.
-        metric, bits, adapt, seed, device: As for `IVFIndex`.
+        nlist: The number of cells. The default is the square root of the number of rows, or three times that for
+            `bits=1`, and at most one for each 39 rows.
+        metric: "l2" (squared distance), "cosine" (1 - cos) or "ip" (inner product, largest first).
+        bits: 8 suits large batches of queries. 1 suits a few queries at a time, and rows larger than memory.
+        path: A new folder to build in, so that the rows need not fit in memory. The index is left open for writing,
+            so close it when you are done.
+        adapt: Whether later changes split and merge cells as needed.
+        seed: Chooses the samples for training and calibration.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        progress: Whether to show progress bars. By default, long calls show them at a terminal.
+
+    Raises:
+        ValueError: There are no rows, a row is not finite, or the ids repeat or do not match the rows in number.
+        FileExistsError: `path` is neither absent nor an empty folder.
+        DeviceError: A GPU was asked for and cannot be used.
     """
     rows, ids, adapt = Rows(x), frame_ids(x) if ids is None else ids, flag("adapt", adapt)
     batch = Batch(rows, None if ids is None else parse_ids(ids), parse_columns(metadata, rows.count), progress)
@@ -106,7 +132,16 @@ def _begin(writer: Writer, state: IndexState) -> IVFIndex:
 
 
 def load(path: str | os.PathLike[str], *, device: str = "auto") -> IVFIndex:
-    """Read a saved file or folder into memory, as an index of your own. Raises `ValueError` if any of it is damaged."""
+    """Read a saved index into memory, and check all of it. Changes to the result do not reach the disk.
+
+    Args:
+        path: A file or a folder, saved by this version or an earlier one.
+        device: "auto", "cpu", "cuda" or "cuda:N". It need not be the one that saved the index.
+
+    Raises:
+        FileNotFoundError: Nothing is at `path`.
+        ValueError: It is damaged, is not an index, or has a newer format.
+    """
     return IVFIndex._from_state(opening.load(path, device))
 
 
@@ -114,13 +149,24 @@ def open(
     path: str | os.PathLike[str], mode: str = "r", *, dim: int | None = None, metric: str | None = None,
     bits: int | None = None, adapt: bool | None = None, seed: int | None = None, device: str = "auto",
 ) -> IVFIndex:  # fmt: skip
-    """Use an index where it lies on disk. It opens at once, and only what a call needs is read.
+    """Use an index where it lies on disk. It is memory-mapped, so only what a call needs is read.
 
     Args:
-        mode: "r" reads a file or a folder. "a" also changes a folder, and each change is on disk when its call
-            returns. One process at a time may do that, until it calls `close`.
-        dim: With "a", makes an empty index if the folder is absent or empty.
+        path: A saved file or a folder.
+        mode: "r" only reads, and sees a writer's changes after `refresh`. "a" also changes a folder, and each change
+            is on disk when its call returns. One process at a time may write, until it calls `close`.
+        dim: With "a", makes an empty index of this width if the folder is absent or empty.
         metric, bits, adapt, seed: For that new index, as for `IVFIndex`. If there is one already, they must match it.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+
+    Returns:
+        An `IVFIndex`, which a `with` block closes.
+
+    Raises:
+        FileNotFoundError: Nothing is at `path`, and no index is to be made.
+        BlockingIOError: The mode is "a", and the folder is already open for writing.
+        ValueError: An argument differs from the stored one, mode "a" is asked of a single file, or the index is
+            damaged. Damage may also be found later, by the first call that needs those bytes.
     """
     settings = {"dim": dim, "metric": metric, "bits": bits, "adapt": adapt, "seed": seed}
     given, folder = {name: value for name, value in settings.items() if value is not None}, Folder(path)
@@ -147,9 +193,17 @@ def open(
 def from_faiss(
     index: "faiss.Index | str | os.PathLike[str]", *, bits: int = 8, seed: int = 0, device: str = "auto"
 ) -> IVFIndex:
-    """An index with the rows, ids and metric of a Faiss index or file that keeps whole rows.
+    """Convert a Faiss index to an `IVFIndex` with the same rows, ids and metric.
 
     The centroids are Faiss's if it has any, and are trained otherwise. One that normalises its rows becomes cosine.
+
+    Args:
+        index: A Faiss index that keeps whole rows, such as a flat, HNSW or IVF-flat one, or the path of its file.
+        bits, seed, device: As for `build`.
+
+    Raises:
+        TypeError: The index keeps only lossy codes, such as PQ's. For a file, this is a `ValueError`.
+        ValueError: Its ids repeat, or its metric is neither L2 nor inner product.
     """
     rows, ids, metric, centroids = faiss_import.contents(index)
     if centroids is None:

@@ -15,6 +15,12 @@ _OUTGROWN_ROWS = 4
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class HealthReport:
+    """How well an index's centroids suit its rows, from `IVFIndex.health`. It prints as a table.
+
+    If `needs_retrain` is True, `IVFIndex.retrain` should make searches cheaper, and `reason` says why.
+    `cell_sizes` has the number of rows in each cell, (nlist,).
+    """
+
     rows: int
     nlist: int
     cell_sizes: np.ndarray
@@ -37,7 +43,7 @@ class HealthReport:
     """How many changes have split or merged cells."""
 
     def to_dict(self) -> dict[str, object]:
-        """Plain values, fit for JSON."""
+        """Every field as a plain Python value, fit for JSON."""
         return {name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in vars(self).items()}
 
     def __repr__(self) -> str:

@@ -43,18 +43,25 @@ _new_tuple = tuple.__new__  # Spares the shortest searches a call.
 
 
 class IVFIndex:
-    """An inverted file: every vector is stored in the cell of its nearest centroid.
+    """An inverted-file index: each row is stored in the cell of its nearest centroid, and a search scans a few cells.
+
+    The constructor makes an empty index. `ivfkit.build` trains and fills one in a single call.
+    Threads may share an index. A change happens whole or not at all, and searches never wait for one.
 
     Args:
-        centroids: (nlist, dim), as from `train_centroids`. The index starts empty.
-        dim: The width of the rows, in place of centroids. The index then adapts.
+        centroids: (nlist, dim), as from `train_centroids`.
+        dim: The width of the rows. Give it in place of centroids, and the index finds its own as rows arrive.
         metric: "l2" (squared distance), "cosine" (1 - cos) or "ip" (inner product, largest first).
-        bits: For each dimension of a row's code. 1 is smaller and answers a few queries sooner; 8 suits large batches.
+        bits: 8 or 1, the size of a row's code for each dimension. 8 suits large batches of queries. 1 suits a few
+            queries at a time, and rows that are larger than memory.
         adapt: Whether changes split and merge cells as needed. Otherwise the centroids stay put until `retrain`.
+            The default is True if there are no centroids, and False otherwise.
         seed: Chooses the rows that calibrate `search(recall=...)`.
         device: "auto", "cpu", "cuda" or "cuda:N".
 
-    Threads may share an index. A change happens whole or not at all, and searches never wait for one.
+    Raises:
+        TypeError: Neither centroids nor dim is given.
+        DeviceError: A GPU was asked for and cannot be used.
     """
 
     def __init__(
@@ -100,18 +107,22 @@ class IVFIndex:
 
     @property
     def dim(self) -> int:
+        """The width of each row."""
         return int(self._dim)
 
     @property
     def nlist(self) -> int:
+        """The number of cells."""
         return int(self._state.storage.partition.nlist)
 
     @property
     def metric(self) -> str:
+        """The name of the metric: "l2", "cosine" or "ip"."""
         return self._metric.name
 
     @property
     def bits(self) -> int:
+        """The size of a row's code for each dimension: 8 or 1."""
         return self._state.storage.partition.bits
 
     @property
@@ -121,16 +132,18 @@ class IVFIndex:
 
     @property
     def device(self) -> str:
+        """Where searches run, such as "cpu" or "cuda:0"."""
         return self._backend.name
 
     @property
     def centroids(self) -> np.ndarray:
-        """A copy; unit vectors for cosine."""
+        """A NumPy copy of the centroids, (nlist, dim). They are unit vectors for cosine."""
         with self._backend.activate():
             return self._state.storage.partition.host_centroids.copy()
 
     @property
     def cell_sizes(self) -> np.ndarray:
+        """The number of rows in each cell, (nlist,)."""
         with self._backend.activate():
             return self._state.storage.all_rows.eligible.copy()
 
@@ -142,6 +155,7 @@ class IVFIndex:
 
     @property
     def has_string_ids(self) -> bool:
+        """Whether the ids are strings. The first rows that are added decide this."""
         return self._state.id_map.names is not None
 
     def __len__(self) -> int:
@@ -165,14 +179,26 @@ class IVFIndex:
         self, queries: ArrayLike, k: int = 10, *, nprobe: int | None = None, recall: float | None = None,
         where: Filters | None = None, allow: Ids | Selection | None = None, progress: bool | None = None,
     ) -> SearchResult:  # fmt: skip
-        """The k best rows for each query, among the cells nearest to it.
+        """Find about the k nearest rows to each query, by scanning the cells that are nearest to it.
 
         Args:
             queries: (queries, dim), or one vector.
-            nprobe: Cells to scan. More are scanned if these hold fewer than k eligible rows.
-            recall: The mean recall to reach, instead of an nprobe. The default is 0.95.
+            k: The number of neighbours for each query.
+            nprobe: The number of cells to scan. More are scanned if these hold fewer than k eligible rows.
+            recall: The share of the true neighbours to find, as a mean over queries. Give it in place of nprobe.
+                The default is 0.95, and 1 is exact. The first such search may have to calibrate the index.
             where: A filter on the metadata, such as `{"year": {"$gte": 2020}}`, or a list with one for each query.
             allow: The only ids to return: a collection, or the result of `select`.
+            progress: Whether to show a progress bar. By default, long calls show one at a terminal.
+
+        Returns:
+            A `SearchResult`, which unpacks as `distances, ids`. Each is (queries, k), best first. If fewer than k
+            rows are eligible, the remaining ids are -1, or None for string ids.
+
+        Raises:
+            ValueError: A query has the wrong width or is not finite, both nprobe and recall are given, or a filter
+                names an unknown column or operator.
+            TypeError: A filter compares a column with a value of another type.
         """
         state, arguments = self._root.state, None
         is_plain = (
@@ -198,20 +224,37 @@ class IVFIndex:
         self, queries: ArrayLike, k: int = 10, *, where: Filters | None = None, allow: Ids | Selection | None = None,
         progress: bool | None = None,
     ) -> SearchResult:  # fmt: skip
-        """The true k best rows for each query, as `(distances, ids)`. `where` and `allow` are as in `search`."""
+        """Find the true k nearest rows to each query. Only cells that provably hold none of them are skipped.
+
+        Args:
+            queries: (queries, dim), or one vector.
+            where: A filter on the metadata, or a list with one for each query.
+            allow: The only ids to return: a collection, or the result of `select`.
+
+        Returns:
+            A `SearchResult`, which unpacks as `distances, ids`, each (queries, k) and best first. Its padding and
+            the errors are those of `search`.
+        """
         return self.search(queries, k, recall=1.0, where=where, allow=allow, progress=progress)
 
     def search_radius(
         self, queries: ArrayLike, radius: float, *, recall: float | None = None, max_results: int | None = None,
         where: Filters | None = None, allow: Ids | Selection | None = None, progress: bool | None = None,
     ) -> RadiusResult:  # fmt: skip
-        """The rows within `radius` of each query, as `(offsets, distances, ids)`.
+        """Find the rows within a distance of each query.
 
         Args:
-            radius: Inclusive, and in the unit of the distances: a squared distance for l2, and the least score for ip.
+            queries: (queries, dim), or one vector.
+            radius: Inclusive, and in the metric's unit: a squared distance for l2, 1 - cos for cosine, and the least
+                score for ip.
             recall: The share of those rows to find, on average. By default, all are found.
             max_results: Keep only this many of each query's best.
-            where, allow: As in `search`.
+            where: A filter on the metadata, or a list with one for each query.
+            allow: The only ids to return: a collection, or the result of `select`.
+
+        Returns:
+            A `RadiusResult`, which unpacks as `offsets, distances, ids`. `offsets` is (queries + 1,), and query i's
+            results are `ids[offsets[i]:offsets[i + 1]]`, best first.
         """
         rows, limit = Rows(queries, "queries", self.dim), self._metric.key_limit(real_number("radius", radius))
         reach = Reach(limit, None if max_results is None else whole_number("max_results", max_results))
@@ -225,9 +268,17 @@ class IVFIndex:
             return RadiusResult(offsets, distances, ids)
 
     def select(self, ids: Ids | None = None, *, where: Where | None = None) -> Selection:
-        """A value for `allow=` that is prepared once, and follows the index as it changes.
+        """Prepare a set of rows once, to pass as `allow=` to many searches of this index.
 
-        It holds the rows that have one of these ids, or that match a filter, or both.
+        Args:
+            ids: The rows must have one of these ids. An id that is absent now counts once it is added.
+            where: The rows must match this filter on the metadata.
+
+        Returns:
+            A `Selection`, which stays right as the index changes.
+
+        Raises:
+            TypeError: Neither ids nor where is given.
         """
         chosen = None if ids is None else self._chosen(ids)
         if where is None:
@@ -245,9 +296,16 @@ class IVFIndex:
         )
 
     def tune(self, queries: ArrayLike | None = None, k: int = 10) -> RecallCurve:
-        """Recall and rows scanned at each nprobe.
+        """Measure recall at each nprobe, and optionally set later searches for your own kind of query.
 
-        Given `queries`, later searches for a recall are set for queries like those, which is usually cheaper.
+        Args:
+            queries: A sample of real queries, (queries, dim). Given 100 or more, later unfiltered searches for a
+                recall are set for queries like these, which is usually cheaper. This counts as a change, and is saved.
+                By default nothing changes, and the curve is for the last such sample, or else for stored rows.
+            k: The number of neighbours that the curve is for.
+
+        Returns:
+            A `RecallCurve` of three arrays: `nprobe`, `recall` and `rows_scanned`.
         """
         k = whole_number("k", k)
 
@@ -284,9 +342,21 @@ class IVFIndex:
     def add(
         self, x: ArrayLike, ids: Ids | None = None, *, metadata: Metadata | None = None, progress: bool | None = None
     ) -> np.ndarray:
-        """Store rows under new ids, and return the ids. A table may bring its own. Automatic ids are never reused.
+        """Store new rows.
 
-        `metadata` is a dict of columns or a table, with a value for each row.
+        Args:
+            x: (rows, dim), or one vector.
+            ids: A non-negative integer or a string for each row. By default, a table's id column, or else integers
+                above any that the index has used.
+            metadata: A dict of columns or a table, with a value for each row. A single value stands for all of them.
+
+        Returns:
+            The ids, (rows,).
+
+        Raises:
+            ValueError: An id is repeated or already present, or a row has the wrong width or is not finite.
+            TypeError: A column is given values of another type than it holds.
+            io.UnsupportedOperation: The index is open read-only.
         """
         batch = self._batch(x, frame_ids(x) if ids is None else ids, metadata, progress)
 
@@ -300,15 +370,36 @@ class IVFIndex:
         self, x: ArrayLike, ids: Ids, *, metadata: Metadata | None = None, replace: Where | None = None,
         progress: bool | None = None,
     ) -> None:  # fmt: skip
-        """Replace the rows of present ids, and add those of absent ones. Columns that are not given keep their values.
+        """Store rows, replacing any that have the same ids.
 
-        Any other rows that match the filter `replace` are removed in the same change.
+        Args:
+            x: (rows, dim), or one vector.
+            ids: A non-negative integer or a string for each row.
+            metadata: A dict of columns or a table. A replaced row keeps its values in the columns that are not given.
+            replace: A filter. Any other rows that match it are removed in the same change.
+
+        Raises:
+            ValueError: An id is repeated, a row has the wrong width or is not finite, or `replace` is empty.
+            io.UnsupportedOperation: The index is open read-only.
         """
         batch = self._batch(x, parse_ids(ids), metadata, progress)
         self._change(lambda state: (state.upserted(batch, replace), None))
 
     def remove(self, ids: Ids | None = None, *, where: Where | None = None) -> int:
-        """Remove the rows with these ids, or those that match a filter. Returns how many; unknown ids are ignored."""
+        """Remove rows, either by id or by a filter on the metadata.
+
+        Args:
+            ids: One id or a collection. Unknown ids are ignored.
+            where: A filter, such as `{"doc": "d7"}`.
+
+        Returns:
+            The number of rows removed.
+
+        Raises:
+            TypeError: Both ids and where are given, or neither.
+            ValueError: The filter is empty, so it would remove every row.
+            io.UnsupportedOperation: The index is open read-only.
+        """
         if (ids is None) == (where is None):
             raise TypeError("give either ids or where")
         parsed = None if ids is None else parse_ids(ids)
@@ -320,20 +411,38 @@ class IVFIndex:
         return self._change(remove)
 
     def get(self, ids: Ids) -> Array:
-        """The stored float32 rows, (len(ids), dim). Raises `KeyError` for an unknown id."""
+        """The rows with these ids as they were added, in float32, (len(ids), dim). An unknown id raises `KeyError`."""
         parsed, state = parse_ids(ids), self._state
         with self._backend.activate():
             template = as_array(ids) if hasattr(ids, "__dlpack__") else parsed
             return like(template, state.storage.fetch(state.present_numbers(parsed)))
 
     def metadata(self, ids: Ids) -> dict[str, np.ndarray]:
-        """Every column's values for these ids, with None, NaN or NaT where missing. An unknown id is a `KeyError`."""
+        """Read the metadata of the rows with these ids: one id, or a flat collection.
+
+        Returns:
+            A dict with an array of shape (len(ids),) for each column. A missing value is NaN among floats, NaT among
+            datetimes, and otherwise None.
+
+        Raises:
+            KeyError: An id is unknown.
+        """
         parsed, state = parse_ids(ids), self._state
         with self._backend.activate():
             return values_under(state.schema, state.storage.columns_of(state.present_numbers(parsed)), len(parsed))
 
     def update_metadata(self, ids: Ids, columns: Metadata) -> None:
-        """Set some columns of these ids' rows. Raises `KeyError` for an unknown id."""
+        """Change the metadata of some rows, and leave their vectors as they are.
+
+        Args:
+            ids: The rows to change.
+            columns: A dict of columns or a table, with a value for each id. Other columns keep their values.
+
+        Raises:
+            KeyError: An id is unknown.
+            TypeError: A column is given values of another type than it holds.
+            io.UnsupportedOperation: The index is open read-only.
+        """
         parsed = parse_ids(ids)
         given = parse_columns(columns, len(parsed))
         self._change(lambda state: (state.relabelled(parsed, given), None))
@@ -346,7 +455,7 @@ class IVFIndex:
         return Rows(x, "x", self._dim)
 
     def health(self) -> health.HealthReport:
-        """Cell sizes, drift, and whether to `retrain`. Prints as a table."""
+        """Check whether the centroids still suit the rows. Returns a `HealthReport`, which says when to `retrain`."""
         state = self._state
         with self._backend.activate():
             suitable = default_nlist(state.storage.count, self.dim, self.bits)
@@ -355,25 +464,54 @@ class IVFIndex:
             )
 
     def retrain(self, nlist: int | None = None, *, seed: int = 0, progress: bool | None = None) -> None:
-        """Train new centroids on the stored rows, and refile them. Searches go on meanwhile."""
+        """Train new centroids on the stored rows, and move each row to its new cell. Searches go on meanwhile.
+
+        The rows, ids and metadata stay as they are.
+
+        Args:
+            nlist: The new number of cells. By default, what `build` would choose for these rows.
+            seed: Chooses the training sample and the first centroids.
+
+        Raises:
+            ValueError: The index is empty, or has fewer rows than nlist.
+            io.UnsupportedOperation: The index is open read-only.
+        """
         seed = whole_number("seed", seed, 0)
         self._change(lambda state: (state.retrained(nlist, seed, progress), None))
 
     def save(self, path: str | os.PathLike[str], *, folder: bool = False) -> None:
-        """Write one file, or a new folder that `open` can change. Whatever was at `path` survives a failure."""
+        """Write the index to disk, for `ivfkit.load` or `ivfkit.open`. Whatever was at `path` survives a failure.
+
+        Args:
+            path: Where to write. An existing file is replaced.
+            folder: Write a new folder in place of one file. Only a folder can be opened with mode "a".
+
+        Raises:
+            FileExistsError: `folder` is True, and `path` is neither absent nor an empty folder.
+        """
         with self._backend.activate():
             (saving.write_folder if folder else saving.write_file)(self._state, path)
 
     def refresh(self) -> None:
-        """See the changes that have been made to an opened file or folder since it was last read."""
+        """Catch up with the changes that a writer has made to the file or folder that this index was opened from.
+
+        An index that lives in memory has nothing to catch up with, so the call does nothing.
+        """
         self._root.refresh()
 
     def compact(self) -> None:
-        """Free the room of removed rows. A folder's rows are rewritten as one file, and its calibration is stored."""
+        """Free the room of removed rows now, without waiting for the index to do so by itself.
+
+        A folder's rows are rewritten as one file, and its calibration is stored. An index that is open read-only
+        raises `io.UnsupportedOperation`.
+        """
         self._root.compact()
 
     def close(self) -> None:
-        """Let go of the rows, and of the right to write a folder. Any later call raises `ValueError`."""
+        """Let go of the rows, and of the right to write a folder. A `with` block does this at its end.
+
+        After that, searching or changing the index raises `ValueError`. Closing it again does nothing.
+        """
         try:
             self._root.close()
         finally:
@@ -386,12 +524,15 @@ class IVFIndex:
         self.close()
 
     def to(self, device: str) -> IVFIndex:
-        """An independent copy in the memory of a device."""
+        """Return an independent copy in the memory of a device: "auto", "cpu", "cuda" or "cuda:N"."""
         with self._backend.activate():
             return IVFIndex._from_state(saving.copied(self._state, device))
 
     def to_faiss(self) -> faiss.IndexIVFFlat:
-        """A Faiss `IndexIVFFlat` with these centroids, rows and integer ids."""
+        """Return a Faiss `IndexIVFFlat` with these centroids, rows and ids, and no metadata.
+
+        A cosine index becomes unit rows under inner product. String ids raise `ValueError`.
+        """
         state = self._state
         if state.id_map.names is not None:
             raise ValueError("Faiss holds only integer ids, and this index has strings")

@@ -39,16 +39,21 @@ def read_vectors(
     path: str | os.PathLike[str], *, columns: str | Sequence[str | int] | None = None, member: str | None = None,
     id_column: str | int | None = None, header: bool | None = None,
 ) -> tuple[np.ndarray, np.ndarray | None]:  # fmt: skip
-    """Read a file, a folder of shards or a glob, as `(vectors, ids or None)`.
-
-    Vectors keep the file's type, and are memory-mapped where the form allows. Shards come as one array that is read
-    a piece at a time.
+    """Read vectors, and any ids that they have, from a file, a folder of shards or a glob.
 
     Args:
+        path: Its suffix chooses the form, such as .npy, .fvecs, .h5, .safetensors, .parquet, .jsonl or .csv.
         columns: The columns of a table that make the vector: names, numbers from 0, or ranges such as "e0:e99".
         member: The array, data set, tensor or column of vectors, where a file holds several.
         id_column: The member or column that holds ids; in a table, also a column's number from 0.
         header: Whether a text file's first row holds column names, where that cannot be told.
+
+    Returns:
+        `(vectors, ids)`, of shapes (rows, dim) and (rows,). `ids` is None if the file has none. Vectors keep the
+        file's type, and are memory-mapped where the form allows. Shards come as one array that is read in pieces.
+
+    Raises:
+        ValueError: The file is damaged, has an unknown suffix, or leaves in doubt which columns are the vector.
     """
     listed = None if columns is None else [columns] if isinstance(columns, str | int) else list(columns)
     return read(Request(Path(path), Wanted(listed, member, id_column), header))

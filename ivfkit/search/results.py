@@ -8,7 +8,7 @@ from ivfkit._core.arrays import Array
 
 
 class SearchResult(tuple[Array, Array]):
-    """Unpacks as `distances, ids`, each of shape (queries, k) and best first."""
+    """What `search` and `search_exact` return. It unpacks as `distances, ids`, each (queries, k) and best first."""
 
     rows_scanned: Array
     """For each query, the eligible rows in the cells visited."""
@@ -23,15 +23,20 @@ class SearchResult(tuple[Array, Array]):
 
     @property
     def distances(self) -> Array:
+        """In float32 and the metric's unit, (queries, k). Padding is inf, or -inf for ip."""
         return self[0]
 
     @property
     def ids(self) -> Array:
+        """The neighbours' ids, (queries, k). Padding is -1, or None for string ids."""
         return self[1]
 
 
 class RadiusResult(NamedTuple):
-    """Query i's results are `distances[offsets[i]:offsets[i + 1]]`, best first, and likewise `ids`."""
+    """What `search_radius` returns. `offsets` is (queries + 1,), and the other two are flat.
+
+    Query i's results are `distances[offsets[i]:offsets[i + 1]]`, best first, and likewise `ids`.
+    """
 
     offsets: Array
     distances: Array
@@ -39,7 +44,7 @@ class RadiusResult(NamedTuple):
 
 
 class RecallCurve(NamedTuple):
-    """Mean recall and mean rows scanned at each nprobe, up to the first that reaches recall 1."""
+    """What `tune` returns: mean recall and mean rows scanned at each nprobe, up to the first that reaches recall 1."""
 
     nprobe: np.ndarray
     recall: np.ndarray
