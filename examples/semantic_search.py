@@ -1,36 +1,82 @@
-"""Search Python's own reference text by meaning.
+"""A small service that searches documents by meaning, and remembers them across restarts.
 
-pip install sentence-transformers
-python examples/semantic_search.py "how do I make sure that cleanup code always runs?"
+    pip install sentence-transformers
+    python examples/semantic_search.py FOLDER
+
+It reads one JSON request from each line of standard input, and answers each with a line of JSON:
+
+    {"put": "faq", "tenant": "acme", "text": "Paragraphs, with a blank line between them."}
+    {"ask": "how do I get a refund?", "tenant": "acme", "k": 3}
+    {"delete": "faq", "tenant": "acme"}
+
+Each tenant sees only its own documents. A change has reached the disk by the time it is answered.
 """
 
+import json
 import sys
-from pydoc_data.topics import topics
+from collections.abc import Callable
 
-from sentence_transformers import SentenceTransformer
+import numpy as np
 
 import ivfkit
 
-
-def paragraphs() -> dict[str, str]:
-    """Distinct paragraphs of prose, under ids such as "try#12"."""
-    first_seen: dict[str, str] = {}
-    for topic, text in sorted(topics.items()):
-        for number, paragraph in enumerate(text.split("\n\n")):
-            if len(paragraph.split()) >= 20 and paragraph[0].isalpha():
-                first_seen.setdefault(" ".join(paragraph.split()), f"{topic}#{number}")
-    return {name: paragraph for paragraph, name in first_seen.items()}
+Embed = Callable[[list[str]], np.ndarray]  # One row for each text.
 
 
-def main(questions: list[str]) -> None:
-    model, texts = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2"), paragraphs()
-    index = ivfkit.build(model.encode(list(texts.values()), convert_to_tensor=True), list(texts), metric="cosine")
-    distances, ids = index.search(model.encode(questions), k=3)
-    for question, own_distances, own_ids in zip(questions, distances, ids, strict=True):
-        print(question)
-        for distance, name in zip(own_distances, own_ids, strict=True):
-            print(f"  {1 - distance:.2f}  {name}: {texts[name][:160]}")
+def put(index: ivfkit.IVFIndex, embed: Embed, tenant: str, doc: str, text: str) -> dict:
+    """Store a row for each paragraph. Those of any earlier version go in the same change."""
+    paragraphs = [paragraph.strip() for paragraph in text.split("\n\n") if paragraph.strip()]
+    if not paragraphs:
+        raise ValueError("the text is empty")
+    ids = [json.dumps([tenant, doc, number]) for number in range(len(paragraphs))]
+    document = {"tenant": tenant, "doc": doc}
+    index.upsert(embed(paragraphs), ids, metadata={**document, "text": paragraphs}, replace=document)
+    return {"stored": len(ids)}
+
+
+def ask(index: ivfkit.IVFIndex, embed: Embed, tenant: str, question: str, k: int) -> dict:
+    distances, ids = index.search(embed([question]), k, where={"tenant": tenant})
+    is_found = np.isfinite(distances)  # The rest is padding, if the tenant has fewer than k paragraphs.
+    about = index.metadata(ids[is_found])
+    hits = [
+        {"doc": about["doc"][rank], "text": about["text"][rank], "similarity": round(1 - float(distance), 3)}
+        for rank, distance in enumerate(distances[is_found])
+    ]
+    return {"hits": hits}
+
+
+def text_in(request: dict, field: str) -> str:
+    """Only text may go into a filter: a dict such as {"$ne": ""} would reach other tenants' rows."""
+    if not isinstance(request.get(field), str):
+        raise ValueError(f"the request needs text in {field!r}")
+    return request[field]
+
+
+def answer(index: ivfkit.IVFIndex, embed: Embed, request: object) -> dict:
+    if not isinstance(request, dict):
+        raise ValueError("a request must be a JSON object")
+    tenant = text_in(request, "tenant")
+    if "put" in request:
+        return put(index, embed, tenant, text_in(request, "put"), text_in(request, "text"))
+    if "delete" in request:
+        return {"removed": index.remove(where={"tenant": tenant, "doc": text_in(request, "delete")})}
+    return ask(index, embed, tenant, text_in(request, "ask"), min(request.get("k", 3), 100))
+
+
+def serve(folder: str, embed: Embed) -> None:
+    # The first run makes the folder. Later runs find it as it was left, even if the last one was killed.
+    with ivfkit.open(folder, "a", dim=embed(["any text"]).shape[1], metric="cosine", bits=1) as index:
+        for line in sys.stdin:
+            try:
+                reply = answer(index, embed, json.loads(line))
+            except (ValueError, TypeError) as error:  # A refused request has changed nothing.
+                reply = {"error": str(error)}
+            print(json.dumps(reply), flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["how do I make sure that cleanup code always runs?", "leaving a loop early"])
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    from sentence_transformers import SentenceTransformer
+
+    serve(sys.argv[1], SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2").encode)
