@@ -1,16 +1,24 @@
-"""The manual's examples run, and the package works away from its checkout."""
+"""The manual's examples run, its links lead somewhere, and the package works away from its checkout."""
 
+import inspect
 import re
+import runpy
+import shlex
 import subprocess
 import sys
+import warnings
 import zipfile
 
 import numpy as np
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
+import ivfkit
+from ivfkit.cli.main import app, run
 from tests.reference import ROOT, X, run_python
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def examples(page, language):
@@ -18,22 +26,60 @@ def examples(page, language):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "python")], ids=lambda page: page.name)
-def test_python_examples(page, tmp_path):
-    (tmp_path / "example.py").write_text(examples(page, "python"), "utf-8")
-    subprocess.run([sys.executable, "example.py"], cwd=tmp_path, check=True, timeout=300)
+def test_python_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (script := tmp_path / "example.py").write_text(code := examples(page, "python"), "utf-8")
+    if "__main__" in code:  # It starts processes, which import it again.
+        subprocess.run([sys.executable, script], check=True, timeout=300)
+    else:
+        runpy.run_path(str(script))
 
 
-def test_command_line_examples(tmp_path):
-    np.save(tmp_path / "vectors.npy", X)
-    np.save(tmp_path / "queries.npy", X[:20] + 1)
+def test_command_line_examples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("vectors.npy", X)
+    np.save("queries.npy", X[:20] + 1)
+    columns = {"embedding": list(X), "tenant": ["a", "b"] * 500, "year": np.arange(1000) % 10 + 2015}
+    parquet.write_table(pa.table(columns), "docs.parquet")
     for line in examples(ROOT / "docs/cli.md", "sh").splitlines():
-        subprocess.run([sys.executable, "-m", *line.split()], cwd=tmp_path, check=True, timeout=300)
-    assert {"neighbours.csv", "recall.png", "health.png", "clusters.npz"} <= {path.name for path in tmp_path.iterdir()}
+        monkeypatch.setattr(sys, "argv", shlex.split(line))
+        with warnings.catch_warnings(), pytest.raises(SystemExit) as ended:
+            run()
+        assert not ended.value.code, line
+    written = {"neighbours.csv", "recall.png", "health.png", "recent.csv", "clusters.npz", "groups.csv"}
+    assert written <= {path.name for path in tmp_path.iterdir()} and len(ivfkit.open("docs")) == 500
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def test_links_lead_somewhere():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text("utf-8"))]
-    assert links and not [link for page, link in links if not (page.parent / link).exists()]
+    links = [
+        (page.parent / (file or page.name), anchor)
+        for page in PAGES
+        for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text("utf-8"))
+    ]
+    assert links and not {file for file, _ in links if not file.exists()}
+    assert not {f"{file.name}#{anchor}" for file, anchor in links if anchor and anchor not in anchors(file)}
+
+
+def test_every_command_and_name_is_in_the_manual():
+    commands, names = (ROOT / "docs/cli.md").read_text("utf-8"), (ROOT / "docs/api.md").read_text("utf-8")
+    for command in app.registered_commands:
+        assert f"| `{command.name or command.callback.__name__}" in commands
+    for name in (*ivfkit.__all__, *(name for name in vars(ivfkit.IVFIndex) if not name.startswith("_"))):
+        assert f"`{name}" in names
+
+
+def test_every_public_call_has_a_docstring():
+    for public in (getattr(module, name) for module in (ivfkit, ivfkit.distributed) for name in module.__all__):
+        assert public.__doc__, public
+        own = [each for each in getattr(public, "__mro__", ()) if each.__module__.startswith("ivfkit")]
+        for name, member in (entry for each in own for entry in vars(each).items()):
+            if not name.startswith("_") and (inspect.isfunction(member) or isinstance(member, property)):
+                assert member.__doc__, f"{public.__name__}.{name}"
 
 
 @pytest.mark.optin
@@ -45,9 +91,3 @@ def test_a_wheel_holds_the_kernels(tmp_path):
     code = "from ivfkit.backend.cuda import source; print(source.__file__, source.kernel_source(None, 90))"
     printed = run_python(f"import sys; sys.path.insert(0, {str(tmp_path)!r}); {code}").stdout
     assert str(tmp_path) in printed and "move_centroids" in printed
-
-
-@pytest.mark.optin
-def test_the_semantic_search_example():
-    pytest.importorskip("sentence_transformers")
-    assert "break#" in run_python("from examples.semantic_search import main; main(['leaving a loop early'])").stdout
