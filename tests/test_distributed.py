@@ -1,5 +1,6 @@
 """On a real cluster of worker processes, on loopback."""
 
+import gc
 import os
 import shutil
 import signal
@@ -105,16 +106,28 @@ def test_an_upsert_with_a_bad_row_destroys_none(client, tmp_path):
     np.testing.assert_array_equal(ivfkit.distributed.load(tmp_path).get(range(1, 6000)), ROWS[1:])
 
 
-def test_idle_shards_drop_the_edition_before_a_change(client):
+def test_idle_shards_drop_the_edition_before_a_slow_change(client, monkeypatch, request):
     def rows_held(dask_worker):
-        return sum(each.count for shard in dask_worker.state.actors.values() for each in shard.editions.values())
+        shards = [shard for key, shard in dask_worker.state.actors.items() if key not in earlier]
+        return sum(each.count for shard in shards for each in list(shard.editions.values()))
 
+    earlier = set().union(*client.run(lambda dask_worker: set(dask_worker.state.actors)).values())
     index = ivfkit.distributed.build(da.from_array(ROWS, CHUNKS))
-    before, deadline = sum(client.run(rows_held).values()), time.monotonic() + 20
+    monkeypatch.setattr("ivfkit.distributed.waiting._POLL_SECONDS", 0.001)
+    request.addfinalizer(gc.enable)
+    gc.disable()
     index.remove(range(5000))
-    while sum(client.run(rows_held).values()) > before - 5000:
+    deadline = time.monotonic() + 20
+    while sum(client.run(rows_held).values()) != 1000:
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+def test_duplicates_in_a_dask_array(client):
+    rows = normal(1500, 12)
+    rows[1200:] = rows[:300] + 1e-3
+    labels = ivfkit.find_duplicates(da.from_array(rows, (400, 5)), 1e-4)
+    assert labels.tolist() == [*range(1200), *range(300)]
 
 
 def test_a_search_sees_the_old_state_while_a_change_is_under_way(client, tmp_path):

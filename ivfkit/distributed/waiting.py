@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import dask
@@ -31,20 +31,29 @@ def lost_shard(number: int, address: str) -> LostWorkerError:
     )
 
 
+@contextlib.contextmanager
+def _unless_slow() -> Iterator[None]:
+    """Dask's timeout is in a cycle with its traceback, which would keep every caller's locals, and so old shards."""
+    try:
+        yield
+    except TimeoutError as error:
+        error.__traceback__ = None
+
+
 def gather(client: Client, futures: Sequence[Future], shard_addresses: Sequence[str] = ()) -> list[Any]:
     """A task pinned to a dead worker would wait for ever, so the cluster is checked while waiting."""
     last_seen = last_running = time.monotonic()
     while True:
         try:
             for future in futures:
-                with contextlib.suppress(TimeoutError):
+                with _unless_slow():
                     distributed.wait(future, _POLL_SECONDS)
                 if future.status == "error":
                     future.result()
                 if future.status != "finished":
                     break
             else:
-                with contextlib.suppress(TimeoutError):  # A result can still be lost on its way here.
+                with _unless_slow():  # A result can still be lost on its way here.
                     return [future.result(_SECONDS_WITHOUT_WORKERS) for future in futures]
         except (distributed.KilledWorker, distributed.CancelledError) as error:
             check_workers(client, shard_addresses)
