@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -21,8 +21,11 @@ from ivfkit.metadata.schema import Schema, admitting
 
 _Values: TypeAlias = Sequence[object] | pa.ChunkedArray
 _Reader = Callable[[list[str]], dict[str, _Values]]
+_A_LIST: list[object] = []  # Stands for any, so that no vector is held.
 _INTEGER = r"^-?(0|[1-9][0-9]*)$"
 _NUMBER = r"^[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,3})?$"
+_LONG_DIGITS = r"^(\+[0-9]{7,}|-?[0-9]{16,})$"
+_NO_VALUE = r"^(?i:na|nan|nat|n/a|#n/a|null|none|\\N)$"  # As R, NumPy, spreadsheets and databases write it.
 _SPELLED_TYPES = (pa.timestamp("us"), pa.timestamp("us", "UTC"))
 
 
@@ -42,7 +45,7 @@ def _open_json(request: Request) -> tuple[list[Column], _Reader]:
     """Any line may bring a new field."""
     columns = {column.name: column for column in json_lines.sampled(request.path)[1]}
     rows = [
-        {name: value for name, value in row.items() if not isinstance(value, list)}
+        {name: _A_LIST if isinstance(value, list) else value for name, value in row.items()}
         for row in json_lines.rows_in(request.path)
     ]
     columns |= {name: Column(name, Kind.OTHER) for row in rows for name in row if name not in columns}
@@ -72,28 +75,39 @@ def _all_match(texts: pa.Array, pattern: str) -> bool:
     return bool(pc.all(pc.match_substring_regex(texts, pattern)).as_py())
 
 
+def _given(texts: pa.Array) -> pa.Array:
+    return pc.if_else(pc.match_substring_regex(texts, _NO_VALUE), None, texts)
+
+
 def _as_points(texts: pa.Array) -> pa.Array:
     pointed = pc.replace_substring(texts, ",", ".")
-    return pointed if _all_match(pointed, _NUMBER) else texts
+    return pointed if _all_match(_given(pointed), _NUMBER) else texts
 
 
 def _typed(texts: pa.Array) -> pa.Array:
-    """Only if every value is plainly spelled as that type. So 007 stays text, and so does a hash."""
-    if _all_match(texts, "^(?i:true|false)$"):
-        return texts.cast(pa.bool_())
-    if _all_match(texts, _INTEGER):
+    """Only if every value is plainly spelled as that type. So 007 stays text, and so do hashes and phone numbers."""
+    given = _given(texts)
+    if _all_match(given, "^(?i:true|false)$"):
+        return given.cast(pa.bool_())
+    if _all_match(given, _INTEGER):
         kinds: tuple[pa.DataType, ...] = (pa.int64(),)
+    elif _all_match(given, _NUMBER):
+        kinds = () if pc.any(pc.match_substring_regex(given, _LONG_DIGITS)).as_py() else (pa.float64(),)
     else:
-        kinds = (pa.float64(),) if _all_match(texts, _NUMBER) else _SPELLED_TYPES
+        kinds = _SPELLED_TYPES if given.null_count < len(given) else ()
     for kind in kinds:
         try:
-            return texts.cast(kind)
+            return given.cast(kind)
         except pa.ArrowInvalid:
             continue
     return texts
 
 
 _OPENERS = {"read_table": _open_columnar, "read_json_lines": _open_json, "read_text": _open_text}
+
+
+def _can_be_held(values: _Values) -> bool:
+    return _A_LIST not in values if isinstance(values, Sequence) else is_storable(values.type)
 
 
 def _read_file(request: Request, names: Sequence[str] | None) -> dict[str, _Values]:
@@ -123,10 +137,11 @@ def _read_file(request: Request, names: Sequence[str] | None) -> dict[str, _Valu
         and vouched(np.array(found[name], object), IdSource.WORDS) is not None
     ):
         del found[name]
-    return {name: values for name, values in found.items() if isinstance(values, list) or is_storable(values.type)}  # type: ignore[union-attr]
+    return {name: values for name, values in found.items() if _can_be_held(values)}
 
 
-def read_columns(request: Request, names: Sequence[str] | None) -> dict[str, np.ndarray]:
+def read_columns(request: Request, names: Sequence[str] | None, texts: Collection[str] = ()) -> dict[str, np.ndarray]:
+    """Columns among `texts` stay text, even where a text file spells only numbers."""
     pieces = []
     for file in vectors.files_at(request.path):
         try:
@@ -138,12 +153,12 @@ def read_columns(request: Request, names: Sequence[str] | None) -> dict[str, np.
         raise ValueError(f"{request.path} holds no rows")
     if odd := {name for piece in pieces for name in piece.keys() ^ pieces[0].keys()}:
         raise ValueError(printable(f"the shards of {request.path} differ in {some_of(sorted(odd))}; name the columns"))
-    return {name: _joined(request.path, name, [piece[name] for piece in pieces]) for name in pieces[0]}
+    return {name: _joined(request.path, name, [piece[name] for piece in pieces], name in texts) for name in pieces[0]}
 
 
-def _joined(path: Path, name: str, pieces: list[_Values]) -> np.ndarray:
-    if all(isinstance(piece, pa.StringArray) for piece in pieces):  # From text, where shards must be judged together.
-        pieces = [_typed(pa.concat_arrays(pieces))]
+def _joined(path: Path, name: str, pieces: list[_Values], is_text: bool) -> np.ndarray:
+    if not is_text and all(isinstance(piece, pa.StringArray) for piece in pieces):
+        pieces = [_typed(pa.concat_arrays(pieces))]  # From text files, whose shards must be judged together.
     try:
         ends = np.cumsum(list(map(len, pieces))).tolist()
         parts = [
