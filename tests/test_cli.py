@@ -1,9 +1,11 @@
 """The command line, from files to files."""
 
 import csv
+import gc
 import json
 import subprocess
 import sys
+import threading
 import warnings
 from pathlib import Path
 
@@ -14,6 +16,7 @@ import pandas as pd
 import pytest
 
 import ivfkit
+from ivfkit._core.jit import Entry
 from ivfkit.cli.main import run
 from tests.reference import X, assert_same, blobs, keys_and_slack, normal, run_python
 
@@ -149,6 +152,123 @@ def test_cluster_writes_labels_and_centres(command):
         assert (saved["labels"].reshape(30, 3) == saved["labels"][:3]).all() and len(set(saved["labels"])) == 3
         np.testing.assert_array_equal(ivfkit.read_vectors("c.centres.csv")[0], saved["centres"])
         np.testing.assert_array_equal(ivfkit.read_vectors("c.csv")[0][:, 0], saved["labels"])
+
+
+@pytest.fixture
+def table(command):
+    """t.csv has 60 rows with metadata, and the folder f holds them."""
+    columns = {"id": [f"r{n}" for n in range(60)], "doc": ["=a", "b", "7"] * 20, "year": range(2000, 2060)}
+    frame = pd.DataFrame(columns).join(pd.DataFrame(X[:60]).add_prefix("e"))
+    frame.to_csv("t.csv", index=False)
+    command("build t.csv -o f --folder --keep doc,year")
+    return frame
+
+
+def test_a_folder_is_built_changed_compacted_and_verified(command):
+    assert command("build x.npy -o f --folder --bits 1 --adapt")["bits"] == 1
+    assert "not empty" in command("build x.npy -o f --folder", fails=True)
+    assert command("add f q.npy")["first_id"] == 1000 and command("remove f 0 1")["removed"] == 2
+    assert command("compact f")["rows"] == 1018 and command("info f")["adapts"] and command("verify f")["sound"]
+    np.testing.assert_array_equal(ivfkit.open("f").get([2, 1000]), [X[2], np.load("q.npy")[0]])
+    (rows,) = Path("f").glob("rows-*")
+    data = bytearray(rows.read_bytes())
+    data[len(data) // 2] ^= 1
+    rows.write_bytes(data)
+    assert f"{rows.name} is damaged" in command("verify f", fails=True)
+
+
+def test_columns_are_kept_filtered_and_written(command, table):
+    command('search f q.npy -o o.csv --where {"doc":"=a","year":{"$lt":2006}} --keep year,doc')
+    found = pd.read_csv("o.csv")
+    assert len(found) == 40
+    assert set(zip(found["id"], found["year"], found["doc"], strict=True)) == {("r0", 2000, "'=a"), ("r3", 2003, "'=a")}
+    assert "no column 'day'" in command("search f q.npy -o o.csv --keep day", fails=True)
+    assert command('remove f --where {"year":{"$gte":2050}}')["removed"] == 10
+
+
+def test_a_column_of_text_takes_a_file_that_spells_only_numbers(command, table):
+    table[2:3].assign(id="new").to_csv("more.csv", index=False)
+    command("add f more.csv --keep doc,year")
+    assert ivfkit.open("f").metadata(["new"]) == {"doc": ["7"], "year": [2002]}
+
+
+@pytest.mark.parametrize(
+    ("where", "message"),
+    [
+        ('{"year":{"$gte":2050},"year":{"$lt":2055}}', "repeated"),
+        ("{}", "every row"),
+        ("null", "object"),
+        ("a=1", "JSON"),
+    ],
+)
+def test_a_doubtful_filter_removes_nothing(command, table, where, message):
+    assert message in command(f"remove f --where {where}", fails=True) and len(ivfkit.open("f")) == 60
+
+
+def test_a_command_waits_for_a_folders_writer(command):
+    writer = ivfkit.build(X, path="f")
+    threading.Timer(0.3, lambda: (writer.add(X[:5]), writer.close())).start()
+    assert command("add f q.npy")["first_id"] == 1005
+
+
+def test_info_compiles_nothing_and_reports_what_the_library_does(command, tmp_path):
+    with ivfkit.build(X, path="changed", bits=1) as index:
+        index.add(X[:300] + 5)
+        index.remove(range(50))
+        index.save("file")
+        index.save("folder", folder=True)
+        assert command("info changed")["rows"] == 1250
+    paths = [str(tmp_path / name) for name in ("changed", "file", "folder")]
+    code = f"""
+        import sys, ivfkit.cli.main
+        for path in {paths}:
+            ivfkit.cli.main.app(["info", path, "--json"], standalone_mode=False)
+        assert not {{"numba", "llvmlite.binding"}} & set(sys.modules)
+    """
+    lines = run_python(code, NUMBA_CACHE_DIR=str(tmp_path), XDG_CACHE_HOME=str(tmp_path)).stdout.splitlines()
+    for path, line in zip(paths, lines, strict=True):
+        expected = {"dim": 16, "metric": "l2", "bits": 1, **ivfkit.open(path).health().to_dict()}
+        for name, value in expected.items():
+            assert json.loads(line)[name] == pytest.approx(value), name
+
+
+def test_info_trusts_no_stale_or_damaged_summary(command):
+    ivfkit.build(X, path="f").close()
+    seal = Path("f/journal.seal").read_bytes()
+    command("remove f 0")
+    Path("f/journal.seal").write_bytes(seal)
+    assert command("info f")["rows"] == 999
+    Path("i").write_bytes(Path("i").read_bytes().replace(b'[16, "l2"', b'[17, "l2"'))
+    assert "damaged" in command("info i", fails=True)
+    ivfkit.build(X, path="g").close()
+    next(Path("g").glob("rows-*")).unlink()
+    assert "is missing" in command("info g", fails=True)
+
+
+def test_warmup_leaves_nothing_to_compile(command, monkeypatch):
+    command("warmup")
+    entries = [each for each in gc.get_objects() if type(each) is Entry]
+    ours = [each for each in entries if each._function.__module__.startswith("ivfkit.")]
+    assert len(ours) > 20 and all("native" in vars(each) for each in ours)
+    for name in ("NUMBA_CACHE_DIR", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(Path("x.npy").absolute()))
+    assert "NUMBA_CACHE_DIR" in command("warmup", fails=True)
+
+
+def test_dedup_names_each_rows_group(command):
+    np.savez("d.npz", vectors=np.vstack([X[:200], 2 * X[:2]]), ids=[f"={n}" for n in range(202)])
+    report = command("dedup d.npz --threshold 0.001 -o d.csv --plot d.svg")
+    assert (report["groups"], report["dropped"]) == (2, 2) and "2 rows are dropped" in Path("d.svg").read_text()
+    dropped = pd.read_csv("d.csv").query("not keep")
+    assert dropped[["id", "group"]].to_numpy().tolist() == [["'=200", "'=0"], ["'=201", "'=1"]]
+    assert "1 - 0.95" in command("dedup d.npz --threshold 0.95 -o d.csv", fails=True)
+
+
+def test_balanced_clusters_are_the_librarys(command):
+    np.save("b.npy", rows := np.vstack([X[:700], X[700:] * 2]))
+    plain, balanced = (command(f"cluster b.npy -k 30 {more}")["largest_cluster"] for more in ("", "--balanced"))
+    labels = ivfkit.KMeans(30, balanced=True, random_state=0).fit(rows).labels_
+    assert np.bincount(labels).max() == balanced < plain
 
 
 def test_demo_and_doctor(command):

@@ -92,7 +92,7 @@ def test_a_folder_and_its_readers_follow_an_index_in_memory(tmp_path, monkeypatc
     writer.compact()
     writer.close()
     assert sorted(file.name.partition("-")[0] for file in tmp_path.iterdir()) == [
-        ".lock", "head", "journal.crc", "journal.sqlite", *["names"] * (named is str), "rows",
+        ".lock", "head", "journal.seal", "journal.sqlite", *["names"] * (named is str), "rows",
     ]  # fmt: skip
     shutil.copytree(tmp_path, copied := tmp_path.with_name(tmp_path.name + "-copy"))
     assert_same(answers(ivfkit.open(copied)), answers(model))

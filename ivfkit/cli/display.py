@@ -1,6 +1,16 @@
-"""Reports as text."""
+"""What commands report, as text or JSON."""
 
+import json
+from typing import TypeAlias
+
+import ivfkit
 from ivfkit._core.printable import printable
+
+Report: TypeAlias = dict[str, object]
+
+
+def outline(index: "ivfkit.IVFIndex") -> Report:
+    return {"rows": len(index), "dim": index.dim, "nlist": index.nlist, "metric": index.metric, "bits": index.bits}
 
 
 def _cell(value: object) -> str:
@@ -11,8 +21,11 @@ def _cell(value: object) -> str:
     return f"{value:,}" if isinstance(value, int) else "unknown" if value is None else printable(str(value))
 
 
-def show(report: dict[str, object]) -> None:
+def show(report: Report, as_json: bool) -> None:
     """Plain values as aligned lines, and a list of records as a table."""
+    if as_json:
+        print(json.dumps(report))
+        return
     width = max(map(len, report)) + 2
     for name, value in report.items():
         if not isinstance(value, list):

@@ -1,10 +1,8 @@
 """The commands and their options. Each imports what it needs when it runs, so that --help is instant."""
 
-import json
 import sys
 import warnings
 from pathlib import Path
-from types import ModuleType
 from typing import Annotated
 
 import typer
@@ -12,6 +10,25 @@ from typer import Argument, Option
 
 import ivfkit
 from ivfkit._core.printable import printable
+from ivfkit.cli.display import show
+from ivfkit.cli.options import (
+    Bits,
+    Columns,
+    Device,
+    Header,
+    IdColumn,
+    Index,
+    Json,
+    Keep,
+    Member,
+    Neighbours,
+    NewIndex,
+    Nlist,
+    Plot,
+    Seed,
+    Vectors,
+    Where,
+)  # fmt: skip
 from ivfkit.cli.source import Asked, Nearness, Settings, Source
 
 app = typer.Typer(
@@ -21,41 +38,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-
-Vectors = Annotated[
-    Path, Argument(help="A file such as npy, HDF5, Parquet, CSV or JSON Lines; a folder; or a quoted glob.")
-]
-Index = Annotated[Path, Argument(help="A saved index: a file or a folder.")]
-Columns = Annotated[str | None, Option(help="The vector's columns in a table, such as a,b,c or e0:e99.")]
-Member = Annotated[str | None, Option(help="The array or column to read, where the file holds several.")]
-IdColumn = Annotated[str | None, Option(help="The column that holds ids: its name, or its number from 0.")]
-Header = Annotated[bool | None, Option(help="Whether a text file starts with column names.", show_default=False)]
-Keep = Annotated[str | None, Option(help="Columns of the table to store as metadata, such as tenant,year.")]
-Where = Annotated[str | None, Option(help="""A filter on the metadata, as JSON such as '{"year": {"$gte": 2020}}'.""")]
-Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
-Nlist = Annotated[int | None, Option(help="Cells. By default, about the square root of the rows; more with --bits 1.")]
-Bits = Annotated[
-    int, Option(help="For each dimension of a code: 8 for large batches, 1 for few queries or little memory.")
-]
-Seed = Annotated[int, Option(help="One seed gives one result.")]
-Neighbours = Annotated[int, Option("-k", help="Neighbours for each query.")]
-Plot = Annotated[Path | None, Option(help="Also draw a .png, .svg or .pdf here.")]
-Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
-
-
-def _actions() -> ModuleType:
-    from ivfkit.cli import actions
-
-    return actions
-
-
-def _show(report: dict[str, object], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(report))
-        return
-    from ivfkit.cli.display import show
-
-    show(report)
 
 
 @app.callback(invoke_without_command=True)
@@ -75,13 +57,13 @@ def demo(
     """Train and search generated data; print the device, recall and speed."""
     from ivfkit.cli.demo import run_demo
 
-    _show(run_demo(rows, dim, device), as_json)
+    show(run_demo(rows, dim, device), as_json)
 
 
 @app.command()
 def build(
     vectors: Vectors,
-    output: Annotated[Path, Option("--output", "-o", help="The index to write.")],
+    output: NewIndex,
     nlist: Nlist = None,
     metric: Annotated[str | None, Option(help="l2, cosine or ip. By default l2, or what an HDF5 file names.")] = None,
     bits: Bits = 8,
@@ -99,24 +81,25 @@ def build(
     as_json: Json = False,
 ) -> None:
     """Train an index on a file of vectors, and save it."""
-    source, settings = (
-        Source(vectors, columns, member, id_column, header, keep),
-        Settings(nlist, metric, bits, adapt, seed),
-    )
-    _show(_actions().build(source, output, folder, settings, device), as_json)
+    from ivfkit.cli import writing
+
+    source = Source(vectors, columns, member, id_column, header, keep)
+    show(writing.build(source, output, folder, Settings(nlist, metric, bits, adapt, seed), device), as_json)
 
 
 @app.command("import")
 def convert(
     old: Annotated[Path, Argument(help="A Faiss index that keeps whole rows.")],
-    output: Annotated[Path, Option("--output", "-o", help="The index to write.")],
+    output: NewIndex,
     bits: Bits = 8,
     seed: Seed = 0,
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
     """Convert a Faiss index."""
-    _show(_actions().convert(old, output, bits, seed, device), as_json)
+    from ivfkit.cli import writing
+
+    show(writing.convert(old, output, bits, seed, device), as_json)
 
 
 @app.command()
@@ -133,7 +116,9 @@ def add(
     as_json: Json = False,
 ) -> None:
     """Add vectors to a saved index."""
-    _show(_actions().add(index, Source(vectors, columns, member, id_column, header, keep), upsert, device), as_json)
+    from ivfkit.cli import writing
+
+    show(writing.add(index, Source(vectors, columns, member, id_column, header, keep), upsert, device), as_json)
 
 
 @app.command()
@@ -146,25 +131,33 @@ def remove(
     as_json: Json = False,
 ) -> None:
     """Remove rows from a saved index, by id or by a filter."""
-    _show(_actions().remove(index, ids or [], ids_file, where, device), as_json)
+    from ivfkit.cli import writing
+
+    show(writing.remove(index, ids or [], ids_file, where, device), as_json)
 
 
 @app.command()
 def retrain(index: Index, nlist: Nlist = None, seed: Seed = 0, device: Device = "auto", as_json: Json = False) -> None:
     """Train new centroids on a saved index's own rows."""
-    _show(_actions().retrain(index, nlist, seed, device), as_json)
+    from ivfkit.cli import writing
+
+    show(writing.retrain(index, nlist, seed, device), as_json)
 
 
 @app.command()
 def compact(index: Index, device: Device = "auto", as_json: Json = False) -> None:
     """Rewrite a folder's rows as one file, without the removed ones."""
-    _show(_actions().compact(index, device), as_json)
+    from ivfkit.cli import writing
+
+    show(writing.compact(index, device), as_json)
 
 
 @app.command()
 def verify(index: Index, as_json: Json = False) -> None:
     """Check every byte of a saved index."""
-    _show(_actions().verify(index), as_json)
+    from ivfkit.cli import reading
+
+    show(reading.verify(index), as_json)
 
 
 @app.command()
@@ -186,12 +179,13 @@ def search(
     as_json: Json = False,
 ) -> None:
     """Find each query's neighbours."""
+    from ivfkit.cli import reading
+
     if (recall is not None) + (nprobe is not None) + exact > 1:
         raise ValueError("give only one of --recall, --nprobe and --exact")
     source = Source(queries, columns, member, id_column, header)
-    _show(
-        _actions().search(index, source, output, Asked(k, nprobe, 1.0 if exact else recall, where, keep), device),
-        as_json,
+    show(
+        reading.search(index, source, output, Asked(k, nprobe, 1.0 if exact else recall, where, keep), device), as_json
     )
 
 
@@ -212,16 +206,19 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Measure recall against queries a second."""
-    _show(
-        _actions().evaluate(index, Source(queries, columns, member, id_column, header), truth, k, plot, device), as_json
-    )
+    from ivfkit.cli import reading
+
+    source = Source(queries, columns, member, id_column, header)
+    show(reading.evaluate(index, source, truth, k, plot, device), as_json)
 
 
 @app.command()
 def info(index: Index, plot: Plot = None, as_json: Json = False) -> None:
     """Report an index's cell sizes and drift, and whether to retrain."""
-    report = _actions().info(index, plot)
-    _show({name: value for name, value in report.items() if as_json or not name.endswith("cell_sizes")}, as_json)
+    from ivfkit.cli import reading
+
+    report = reading.info(index, plot)
+    show({name: value for name, value in report.items() if as_json or not name.endswith("cell_sizes")}, as_json)
 
 
 @app.command()
@@ -242,12 +239,10 @@ def cluster(
     as_json: Json = False,
 ) -> None:
     """Run k-means, and write the labels and centres."""
-    _show(
-        _actions().cluster(
-            Source(vectors, columns, member, id_column, header), k, output, metric, balanced, seed, device
-        ),
-        as_json,
-    )
+    from ivfkit.cli import curating
+
+    source = Source(vectors, columns, member, id_column, header)
+    show(curating.cluster(source, k, output, metric, balanced, seed, device), as_json)
 
 
 @app.command()
@@ -267,8 +262,10 @@ def dedup(
     as_json: Json = False,
 ) -> None:
     """Find near copies, and write each row's group and whether to keep it."""
+    from ivfkit.cli import curating
+
     source = Source(vectors, columns, member, id_column, header)
-    _show(_actions().dedup(source, output, Nearness(threshold, metric, recall, seed), plot, device), as_json)
+    show(curating.dedup(source, output, Nearness(threshold, metric, recall, seed), plot, device), as_json)
 
 
 @app.command()
@@ -276,7 +273,15 @@ def doctor(as_json: Json = False) -> None:
     """Say which device would be used, why, and what to do about it."""
     from ivfkit.cli.doctor import diagnose
 
-    _show(diagnose(), as_json)
+    show(diagnose(), as_json)
+
+
+@app.command()
+def warmup(as_json: Json = False) -> None:
+    """Compile all the CPU code now, so that no later call or command has to."""
+    from ivfkit.cli.warmup import fill_cache
+
+    show(fill_cache(), as_json)
 
 
 def _one_line(kind: str, message: object) -> None:

@@ -1,5 +1,6 @@
 """The groups of options that commands share."""
 
+import json
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,6 +35,23 @@ class Nearness(NamedTuple):
     metric: str
     recall: float
     seed: int
+
+
+def _unrepeated(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """JSON would keep only the last of a key's conditions, so that more rows matched."""
+    if len(fields := dict(pairs)) < len(pairs):
+        raise ValueError("a key is repeated; put its conditions in one object, or join them with $and")
+    return fields
+
+
+def parse_filter(text: str | None) -> dict[str, object] | None:
+    try:
+        where = None if text is None else json.loads(text, object_pairs_hook=_unrepeated)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"""--where takes JSON, such as '{{"year": {{"$gte": 2020}}}}' ({error})""") from None
+    if text is not None and not isinstance(where, dict):
+        raise ValueError("--where takes one JSON object")
+    return where
 
 
 def listed(names: str | None) -> list[str] | None:

@@ -1,6 +1,5 @@
 """Saving and loading shards. The folder is the one that a single machine uses, with a segment for each shard."""
 
-import contextlib
 import os
 from collections.abc import Callable
 from itertools import pairwise
@@ -12,9 +11,10 @@ from ivfkit.distributed.origins import Origin, format_1_counts
 from ivfkit.distributed.storage import ShardedStorage
 from ivfkit.index import describing, opening, saving
 from ivfkit.index.state import IndexState
+from ivfkit.index.summary import Summary
 from ivfkit.persistence import format_1
 from ivfkit.persistence.container import blaming, damage
-from ivfkit.persistence.folder import Folder, Manifest, Writer
+from ivfkit.persistence.folder import Folder, Writer
 from ivfkit.storage.base import Storage
 from ivfkit.storage.partition import Partition
 
@@ -22,30 +22,35 @@ NO_ADAPTING = "a sharded index cannot adapt; build it without adapt, and call re
 _SECONDS_TO_WAIT = 60  # For another save.
 
 
+def _commit(writer: Writer, state: IndexState, storage: ShardedStorage) -> None:
+    folder = writer.folder
+    try:
+        segments = storage.shards.each("save", str(folder.path))
+        if missing := [name for name in segments if not (folder.path / name).exists()]:
+            raise OSError(f"{missing[0]} was written where this process cannot see it; save to a shared file system")
+        writer.commit(saving.manifest_around(folder, state, segments))
+    except BaseException:
+        writer.abandon()
+        folder.sweep(folder.manifest().files if folder.holds_index else ())
+        raise
+
+
 def write(state: IndexState, storage: ShardedStorage, path: str | os.PathLike[str]) -> None:
-    folder, shards = Folder(path), storage.shards
+    folder, summary, note = Folder(path), Summary.of(state), b""
     folder.path.mkdir(exist_ok=True)
-    with contextlib.closing(Writer(folder, _SECONDS_TO_WAIT)) as writer:
+    writer = Writer(folder, _SECONDS_TO_WAIT)
+    try:
         replaced = [folder.path / format_1.MANIFEST] if folder.is_format_1 else []
         if replaced:
             format_1.sharded_files(folder.path)  # Refuses to replace some other program's file.
-        try:
-            segments = shards.each("save", str(folder.path))
-            if missing := [name for name in segments if not (folder.path / name).exists()]:
-                raise OSError(
-                    f"{missing[0]} was written where this process cannot see it; save to a shared file system"
-                )
-            writer.commit(saving.manifest_around(folder, state, segments))
-        except BaseException:
-            writer.abandon()
-            folder.sweep(
-                Manifest.decoded(folder.read_journal().manifest, folder.path).files if folder.holds_index else ()
-            )
-            raise
+        _commit(writer, state, storage)
+        note = summary.encoded()
         for file in replaced + [file for file in folder.path.iterdir() if format_1.SHARD_FILE.fullmatch(file.name)]:
             file.unlink()
         version, ends = opening.version_of(folder.path), storage.all_rows.shard_counts.cumsum().tolist()
-    shards.origins = [Origin(folder.path, version, *run) for run in pairwise([0, *ends])]
+    finally:
+        writer.close(note)
+    storage.shards.origins = [Origin(folder.path, version, *run) for run in pairwise([0, *ends])]
 
 
 class Described(NamedTuple):

@@ -10,6 +10,7 @@ from ivfkit.index import folder_state
 from ivfkit.index.folder_state import Saved
 from ivfkit.index.root import Outcome, Prepare, Root
 from ivfkit.index.state import IndexState
+from ivfkit.index.summary import Summary
 from ivfkit.persistence.folder import Folder, Writer
 
 
@@ -109,12 +110,19 @@ class FolderWriter(FolderReader):
         if self._writer.process == os.getpid():
             self._turns.take(self._close)
 
+    def _wind_up(self) -> bytes:
+        if self._saved.manifest.first_segments:
+            self._fold(False)
+        return b"" if self._writer.is_sealed else Summary.of(self.state).encoded()
+
     def _close(self) -> None:
-        """Stores the calibration, so that no reader need measure it. Changes are on disk even if that fails."""
+        """Stores the calibration and a summary, to spare readers the work. Changes are on disk even if that fails."""
+        if self._is_closed:
+            return
+        note = b""
         try:
-            if not self._is_closed and self._saved.manifest.first_segments:
-                with contextlib.suppress(OSError, MemoryError):
-                    self._on_device(self._writing, self._fold, False)
+            with contextlib.suppress(OSError, MemoryError):
+                note = self._on_device(self._writing, self._wind_up)
         finally:
             self._is_closed = True
-            self._writer.close()
+            self._writer.close(note)

@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from ivfkit._core.arrays import Longs
 from ivfkit._core.spans import spans
-from ivfkit.index import describing
+from ivfkit.index import describing, summary
 from ivfkit.index.state import IndexState
+from ivfkit.index.summary import Summary
 from ivfkit.metadata.texts import table_tensors
 from ivfkit.persistence import folder as folders
 from ivfkit.persistence import segment_file
-from ivfkit.persistence.container import PathLike
+from ivfkit.persistence.container import PathLike, sealed
 from ivfkit.persistence.folder import Folder, Manifest, new_name
 from ivfkit.persistence.snapshot import Tensors
 from ivfkit.persistence.tensor_file import write_tensors
@@ -29,6 +32,7 @@ def write_file(state: IndexState, path: PathLike) -> None:
     header, tensors = describing.describe(state, describing.limits_to_save(state))
     if state.id_map.names is not None:
         tensors |= _name_tensors(state.id_map.names, state.storage.sample_ids(1.0, 0))
+    tensors[summary.TENSOR] = np.frombuffer(sealed(Summary.of(state).encoded()), np.uint8)
     pieces = [part.contents_by_cell() for part in state.parts]
     segment_file.write(path, state.storage.partition, pieces, False, header, tensors)
 
@@ -57,7 +61,7 @@ def write_folder(state: IndexState, path: PathLike) -> None:
     with folders.starting(folder := Folder(path)) as writer:
         segment = folder.write_rows(state.storage.partition, [part.contents_by_cell() for part in state.parts], None)
         writer.commit(manifest_around(folder, state, [segment]))
-        writer.close()
+        writer.close(Summary.of(state).encoded())
 
 
 def names_in_memory(state: IndexState) -> Names | None:

@@ -8,6 +8,7 @@ import json
 import math
 import os
 import re
+import zlib
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple, TypeAlias
 
@@ -64,6 +65,17 @@ def blaming(path: PathLike) -> Iterator[None]:
         if " is damaged" in str(error):
             raise
         raise damage(path, f"{error} is missing or unknown" if isinstance(error, KeyError) else error) from error
+
+
+def sealed(body: bytes, beside: bytes = b"") -> bytes:
+    """After a line with a checksum, which covers some other bytes too."""
+    return b"%08x\n" % zlib.crc32(body, zlib.crc32(beside)) + body
+
+
+def unsealed(seal: bytes, beside: bytes = b"") -> bytes | None:
+    """None if the checksum does not match."""
+    body = seal.partition(b"\n")[2]
+    return body if sealed(body, beside) == seal else None
 
 
 def check_version(path: PathLike, version: int) -> None:

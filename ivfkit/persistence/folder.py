@@ -6,7 +6,6 @@ import json
 import os
 import re
 import secrets
-import zlib
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -15,14 +14,14 @@ from filelock import FileLock, Timeout
 
 from ivfkit.io.atomic import lock_file, replacing, sync_folder
 from ivfkit.persistence import format_1, journal, segment_file
-from ivfkit.persistence.container import FORMAT_VERSION, PathLike, blaming, check_version, damage
+from ivfkit.persistence.container import FORMAT_VERSION, PathLike, blaming, check_version, damage, sealed, unsealed
 from ivfkit.persistence.journal import Extent, Journal, Reading
 from ivfkit.persistence.tensor_file import TensorFile
 from ivfkit.storage.part import Contents
 from ivfkit.storage.partition import Partition
 from ivfkit.storage.segment import Segment
 
-_LOCK, _SEAL = ".lock", "journal.crc"
+_LOCK, _SEAL = ".lock", "journal.seal"
 _OUR_FILE = re.compile(r"(head|rows|names)-[0-9a-f]{16}\.ivf")
 _DRAFT = re.compile(r"\.(head-|rows-|names-|journal\.).*\.tmp")
 
@@ -90,6 +89,9 @@ class Folder:
         with contextlib.closing(self.open_journal()) as opened:
             return opened.read(manifest, after)
 
+    def manifest(self) -> Manifest:
+        return Manifest.decoded(self.read_journal().manifest, self.path)
+
     def file(self, name: str) -> TensorFile:
         file = TensorFile(self.path / name)
         if file.header.get("name") != name:
@@ -112,8 +114,13 @@ class Folder:
                     with contextlib.suppress(OSError):
                         (self.path / name).unlink()
 
-    def _journal_checksum(self) -> bytes:
-        return b"%08x\n" % zlib.crc32((self.path / journal.NAME).read_bytes())
+    def closing_note(self) -> bytes | None:
+        """What the last writer left as it closed, if the journal is still as it was then and no file is missing."""
+        with contextlib.suppress(FileNotFoundError):
+            note = unsealed((self.path / _SEAL).read_bytes(), (self.path / journal.NAME).read_bytes())
+            if note and all((self.path / name).exists() for name in self.manifest().files):
+                return note
+        return None
 
     def check_journal(self) -> None:
         """Every byte of a closed one. SQLite's unused bytes have no checksum while it is being written."""
@@ -121,7 +128,8 @@ class Folder:
             opened.check_whole()
         with contextlib.suppress(FileNotFoundError):
             seal = (self.path / _SEAL).read_bytes()
-            if seal != self._journal_checksum() and seal == (self.path / _SEAL).read_bytes():
+            note = unsealed(seal, (self.path / journal.NAME).read_bytes())
+            if note is None and seal == (self.path / _SEAL).read_bytes():
                 raise damage(self.path / journal.NAME, f"it does not match {_SEAL}")
 
 
@@ -167,11 +175,16 @@ class Writer:
         self.folder.sweep(manifest.files)
         return extent
 
-    def close(self) -> None:
+    @property
+    def is_sealed(self) -> bool:
+        """Whether the folder is as a writer closed it."""
+        return (self.folder.path / _SEAL).exists()
+
+    def close(self, note: bytes = b"") -> None:
         if self.process != os.getpid():
             return
         try:
-            if self.folder.holds_index and not (self.folder.path / _SEAL).exists():
+            if self.folder.holds_index and not self.is_sealed:
                 with (
                     contextlib.suppress(OSError, ValueError),
                     contextlib.closing(self._journal or self.folder.open_journal()) as opened,
@@ -179,7 +192,7 @@ class Writer:
                     if opened.settle():
                         opened.close()
                         with replacing(self.folder.path / _SEAL) as file:
-                            file.write(self.folder._journal_checksum())
+                            file.write(sealed(note, (self.folder.path / journal.NAME).read_bytes()))
         finally:
             self.release()
 
