@@ -208,6 +208,9 @@ def test_columns_from_any_table(library):
         ({"new": [[1], [2]]}, "list"),
         ({"new": [2**63, 1]}, "64 bits|2\\^63"),
         ({"new": np.array([1, 2], "M8[ns]")}, "microseconds"),
+        ({"new": [pd.Timestamp(1), None]}, "microseconds"),
+        ({"new": [datetime.date(2020, 1, 1), 5]}, "all datetimes"),
+        ({"new": [1.5, True]}, "mixes booleans"),
         ({"new": {1, 2}}, "not a set"),
         ({"id": [0.5, 1]}, "would round"),
         ({"$or": [1, 2]}, "start with"),
@@ -251,6 +254,13 @@ def test_bad_filters_are_named(where, message):
     ):
         with pytest.raises((ValueError, TypeError), match=message):
             call()
+
+
+@pytest.mark.parametrize("container", [list, lambda values: pd.Series(values, dtype=object)])
+def test_dates_and_times_of_any_type_can_be_mixed(container):
+    given = [datetime.date(2020, 1, 1), pd.Timestamp("2020-01-01 05:00+02:00"), np.datetime64("2021-01-01"), pd.NA]
+    found = ivfkit.build(X[:4], metadata={"at": container(given)}).metadata(range(4))["at"]
+    np.testing.assert_array_equal(found, np.array(["2020-01-01", "2020-01-01T03", "2021-01-01", "NaT"], "M8[us]"))
 
 
 def test_an_empty_filter_removes_nothing():

@@ -1,6 +1,7 @@
 """A table's other columns."""
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -50,12 +51,19 @@ def test_every_form_gives_the_same_columns(tmp_path, form, is_sharded):
         (["9007199254740993", "1e5"], ["9007199254740993", "1e5"]),
         ([str(2**64 - 1), "1"], [str(2**64 - 1), "1"]),
         (["2024-01-02T03:00:00+02:00", "NaT"], np.array(["2024-01-02T01", "NaT"], "M8[us]").tolist()),
-        (["01/02/2024", "03/04/2024"], ["01/02/2024", "03/04/2024"]),
+        (["1.5", "-Inf"], [1.5, -np.inf]),
     ],
 )
 def test_text_takes_a_type_only_where_that_loses_nothing(tmp_path, spelled, expected):
     (path := tmp_path / "t.csv").write_text("a,embedding\n" + "".join(f'{text},"[1, 2]"\n' for text in spelled))
     assert repr(ivfkit.read_metadata(path, "a")["a"].tolist()) == repr(expected)
+
+
+@pytest.mark.parametrize("spelled", [["01/02/2024"], ["15 Jan 2024"], ["$5"], ["1,200.5", "3"], ["#DIV/0!", "1", "2"]])
+def test_figures_that_stay_text_are_pointed_out(tmp_path, spelled):
+    (path := tmp_path / "t.csv").write_text("a,embedding\n" + "".join(f'"{text}","[1, 2]"\n' for text in spelled))
+    with pytest.warns(UserWarning, match=f"'a' is read as text, since '{re.escape(spelled[0])}'"):
+        assert ivfkit.read_metadata(path, "a")["a"].tolist() == spelled
 
 
 def test_lists_in_json_are_not_taken_for_missing_values(tmp_path):

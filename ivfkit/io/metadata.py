@@ -2,6 +2,7 @@
 
 import io
 import os
+import warnings
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TypeAlias
@@ -23,7 +24,9 @@ _Values: TypeAlias = Sequence[object] | pa.ChunkedArray
 _Reader = Callable[[list[str]], dict[str, _Values]]
 _A_LIST: list[object] = []  # Stands for any, so that no vector is held.
 _INTEGER = r"^-?(0|[1-9][0-9]*)$"
-_NUMBER = r"^[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,3})?$"
+_NUMBER = r"^[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,3})?$|^-?(?i:inf|infinity)$"
+_FIGURES = r"^[-+(\p{Sc}]?[0-9][0-9.,/: -]*\)?$|^[0-9]{1,2}[ -][A-Z][a-z]+[ -][0-9]{4}$"
+_DIGITS_OR_ISO = r"^\+?[0-9]+$|^[0-9]{4}-[0-9]{2}-[0-9]{2}"
 _LONG_DIGITS = r"^(\+[0-9]{7,}|-?[0-9]{16,})$"
 _NO_VALUE = r"^(?i:na|nan|nat|n/a|#n/a|null|none|\\N)$"  # As R, NumPy, spreadsheets and databases write it.
 _SPELLED_TYPES = (pa.timestamp("us"), pa.timestamp("us", "UTC"))
@@ -84,7 +87,16 @@ def _as_points(texts: pa.Array) -> pa.Array:
     return pointed if _all_match(_given(pointed), _NUMBER) else texts
 
 
-def _typed(texts: pa.Array) -> pa.Array:
+def _warn_if_figures(name: str, texts: pa.Array) -> None:
+    """As text, they would be filtered in the order of their characters."""
+    if 2 * len(texts.filter(pc.match_substring_regex(texts, _FIGURES))) > len(texts) - texts.null_count:
+        odd = texts.filter(pc.invert(pc.match_substring_regex(texts, f"{_NUMBER}|{_DIGITS_OR_ISO}")))
+        if len(odd):
+            cause = f"{odd[0].as_py()[:40]!r} is neither a plain number nor a date such as 2024-01-31"
+            warnings.warn(f"column {name!r} is read as text, since {cause}", stacklevel=2)
+
+
+def _typed(name: str, texts: pa.Array) -> pa.Array:
     """Only if every value is plainly spelled as that type. So 007 stays text, and so do hashes and phone numbers."""
     given = _given(texts)
     if _all_match(given, "^(?i:true|false)$"):
@@ -100,6 +112,7 @@ def _typed(texts: pa.Array) -> pa.Array:
             return given.cast(kind)
         except pa.ArrowInvalid:
             continue
+    _warn_if_figures(name, given)
     return texts
 
 
@@ -158,7 +171,7 @@ def read_columns(request: Request, names: Sequence[str] | None, texts: Collectio
 
 def _joined(path: Path, name: str, pieces: list[_Values], is_text: bool) -> np.ndarray:
     if not is_text and all(isinstance(piece, pa.StringArray) for piece in pieces):
-        pieces = [_typed(pa.concat_arrays(pieces))]  # From text files, whose shards must be judged together.
+        pieces = [_typed(name, pa.concat_arrays(pieces))]  # From text files, whose shards must be judged together.
     try:
         ends = np.cumsum(list(map(len, pieces))).tolist()
         parts = [

@@ -43,7 +43,7 @@ Condition: TypeAlias = Among | Ordered | Joined
 EVERY_ROW, NO_ROW = Joined(True, ()), Joined(False, ())
 
 
-def _microseconds(value: object) -> int | None:
+def microseconds(value: object) -> int | None:
     if isinstance(value, str):
         try:
             value = datetime.datetime.fromisoformat(value)
@@ -66,7 +66,7 @@ def _as_kind(kind: Kind, value: object) -> Value | None:
     if kind is Kind.STRING:
         return str.__str__(value) if isinstance(value, str) else None
     if kind is Kind.DATETIME:
-        return _microseconds(value)
+        return microseconds(value)
     if isinstance(value, bool | np.bool_):
         return int(value) if kind is Kind.BOOLEAN else None
     if kind is Kind.BOOLEAN or not isinstance(value, int | float | np.integer | np.floating) or value != value:

@@ -1,5 +1,7 @@
 """Users' metadata, as columns."""
 
+import datetime
+import sys
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -8,6 +10,7 @@ import numpy as np
 from ivfkit._core.arrays import as_array, library_of, to_host
 from ivfkit.inputs.tables import Frame, is_table, is_text
 from ivfkit.metadata.columns import MISSING, Column, Columns, Kind
+from ivfkit.metadata.conditions import microseconds
 from ivfkit.metadata.schema import MOST_COLUMNS
 from ivfkit.metadata.texts import TextList
 
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
 
 Metadata: TypeAlias = Mapping[str, object] | Frame
 LONGEST_NAME = 256
+_BOOLEANS = {bool, np.bool_}
 _KINDS = "integers, floats, booleans, strings or datetimes"
 
 
@@ -48,7 +52,7 @@ def _named_column(name: str, values: object, count: int) -> Column:
         if isinstance(values, Mapping | set | frozenset):
             raise TypeError(f"it must be a sequence with a value for each row, not a {type(values).__name__}")
         if isinstance(values, str | bytes) or not isinstance(values, Iterable):
-            return column_of(pa.array([values], from_pandas=True)).take(np.zeros(count, np.intp))
+            return column_of(_from_objects([values])).take(np.zeros(count, np.intp))
         return column_of(_as_arrow(values))
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
         kind = ValueError if type(error) in (ValueError, OverflowError, UnicodeEncodeError) else TypeError
@@ -72,7 +76,34 @@ def _as_arrow(values: Iterable[object]) -> "pa.Array | pa.ChunkedArray":
         if values.dtype.kind not in "OUT":
             return pa.array(values.astype(values.dtype.newbyteorder("="), copy=False), from_pandas=True)
         values = values.tolist()
-    return pa.array(values if library_of(values) == "pandas" else list(values), from_pandas=True)
+    if library_of(values) == "pandas" and getattr(values, "dtype", object) != np.dtype(object):
+        return pa.array(values, from_pandas=True)
+    return _from_objects(list(values))
+
+
+def _is_missing(value: object) -> bool:
+    return value is None or value is getattr(sys.modules.get("pandas"), "NA", None) or value != value
+
+
+def _moment(value: object) -> int | None:
+    if _is_missing(value):
+        return None
+    if isinstance(value, str) or (found := microseconds(value)) is None:
+        raise ValueError(f"its values must be all datetimes, in whole microseconds, and {value!r} is not one")
+    return found
+
+
+def _from_objects(values: list[object]) -> "pa.Array":
+    """PyArrow would force a mixture into the type of its first value, and drop nanoseconds."""
+    import pyarrow as pa
+
+    kinds = set(map(type, values)) - {type(None)}
+    is_plain = kinds in ({datetime.date}, {datetime.datetime})
+    if not is_plain and any(issubclass(kind, datetime.date | np.datetime64) for kind in kinds):
+        return pa.array(list(map(_moment, values)), pa.timestamp("us"))
+    if kinds & _BOOLEANS and kinds - _BOOLEANS and not all(type(v) in _BOOLEANS or _is_missing(v) for v in values):
+        raise TypeError("it mixes booleans with other values")
+    return pa.array(values, from_pandas=True)
 
 
 def is_storable(kind: "pa.DataType") -> bool:
