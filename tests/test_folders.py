@@ -15,7 +15,7 @@ import pytest
 import ivfkit
 from ivfkit import backend as backends
 from ivfkit._core.arrays import is_on_host
-from ivfkit.index import folder_state
+from ivfkit.index import folder_state, opening
 from ivfkit.search import calibration
 from ivfkit.storage import layered
 from tests.reference import METRICS, X, assert_exact_both_ways, assert_same, blobs, normal, run_python
@@ -196,6 +196,63 @@ def test_a_fork_neither_writes_nor_frees_the_folder(tmp_path):
         os._exit(0)
     """)
     assert ivfkit.load(tmp_path).get([0, 1]).tolist() == [[1, 2], [5, 6]]
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_writer_whose_folder_has_gone_takes_no_change_and_harms_no_other(tmp_path, is_replaced):
+    index = ivfkit.build(X, path=(path := tmp_path / "index"))
+    index.remove([0])
+    shutil.rmtree(path)
+    if is_replaced:
+        ivfkit.build(X[:50], path=path).close()
+    for call in (lambda: index.add(X[0]), index.compact, index.refresh):
+        with pytest.raises(FileNotFoundError, match="deleted or replaced"):
+            call()
+    assert len(index) == 999
+    index.close()
+    assert opening.verify(path).storage.count == 50 if is_replaced else not path.exists()
+
+
+def test_a_link_may_be_pointed_at_another_index(tmp_path):
+    for name, rows in (("old", X), ("new", X[:50])):
+        ivfkit.build(rows, path=tmp_path / name).close()
+    (link := tmp_path / "current").symlink_to("old")
+    with ivfkit.open(link, "a") as writer, ivfkit.open(link) as reader:
+        writer.remove([0])
+        link.unlink()
+        link.symlink_to("new")
+        writer.compact()
+        reader.refresh()
+        assert len(reader) == 50
+    assert [len(ivfkit.load(tmp_path / name)) for name in ("old", "new")] == [999, 50]
+
+
+@pytest.mark.parametrize("removals", [0, 2, 3])
+def test_a_reader_follows_a_folder_that_is_restored_from_a_copy(tmp_path, removals):
+    ivfkit.build(X, path=(path := tmp_path / "index")).close()
+    shutil.copytree(path, tmp_path / "copy")
+    with ivfkit.open(path, "a") as writer:
+        writer.add(X[0])
+        writer.add(X[1])
+    reader = ivfkit.open(path)
+    shutil.rmtree(path)
+    (tmp_path / "copy").rename(path)
+    with ivfkit.open(path, "a") as writer:
+        for number in range(removals):
+            writer.remove([number])
+    reader.refresh()
+    assert reader.ids.tolist() == list(range(removals, 1000))
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o666])
+def test_a_folders_new_files_get_the_permissions_of_the_old(tmp_path, mode):
+    ivfkit.build(X[:3], list("abc"), path=tmp_path).close()
+    for file in tmp_path.iterdir():
+        file.chmod(mode)
+    with ivfkit.open(tmp_path, "a") as index:
+        index.add(X[0], ["d"])
+        index.compact()
+    assert {file.stat().st_mode & 0o777 for file in tmp_path.glob("[!.]*")} == {mode}
 
 
 def test_what_open_and_build_refuse(tmp_path):

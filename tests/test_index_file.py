@@ -11,6 +11,7 @@ import pytest
 import safetensors.numpy
 
 import ivfkit
+from ivfkit.io.atomic import replacing
 from ivfkit.persistence.tensor_file import TensorFile, write_tensors
 from ivfkit.search import calibration
 from tests.reference import X, assert_same, normal, run_python
@@ -111,7 +112,8 @@ def test_a_valid_checksum_does_not_excuse_bad_structure(device, path, name, valu
     file = TensorFile(path)
     tensors = {each: file.read(each).copy() for each in file.shapes if not each.startswith(("gap.", "checksums"))}
     tensors[name][0] = value
-    write_tensors(path, file.header, tensors)
+    with replacing(path) as draft:
+        write_tensors(draft, file.header, tensors)
     for read in (ivfkit.load, ivfkit.open):
         with pytest.raises(ValueError, match="damaged"):
             index = read(path, device=device)

@@ -22,16 +22,17 @@ NO_ADAPTING = "a sharded index cannot adapt; build it without adapt, and call re
 _SECONDS_TO_WAIT = 60  # For another save.
 
 
-def _commit(writer: Writer, state: IndexState, storage: ShardedStorage) -> None:
+def _commit(writer: Writer, state: IndexState, storage: ShardedStorage, path: Path) -> None:
+    """Workers are given the caller's `path`, since their links may lead to the folder in another way."""
     folder = writer.folder
     try:
-        segments = storage.shards.each("save", str(folder.path))
+        segments = storage.shards.each("save", str(path))
         if missing := [name for name in segments if not (folder.path / name).exists()]:
             raise OSError(f"{missing[0]} was written where this process cannot see it; save to a shared file system")
         writer.commit(saving.manifest_around(folder, state, segments))
     except BaseException:
         writer.abandon()
-        folder.sweep(folder.manifest().files if folder.holds_index else ())
+        writer.sweep(folder.manifest().files if folder.holds_index else ())
         raise
 
 
@@ -43,7 +44,7 @@ def write(state: IndexState, storage: ShardedStorage, path: str | os.PathLike[st
         replaced = [folder.path / format_1.MANIFEST] if folder.is_format_1 else []
         if replaced:
             format_1.sharded_files(folder.path)  # Refuses to replace some other program's file.
-        _commit(writer, state, storage)
+        _commit(writer, state, storage, folder.path)
         note = summary.encoded()
         for file in replaced + [file for file in folder.path.iterdir() if format_1.SHARD_FILE.fullmatch(file.name)]:
             file.unlink()

@@ -73,8 +73,7 @@ def _at_manifest(folder: Folder, reading: Reading, device: str | Backend, earlie
     if earlier and earlier.manifest.period == manifest.period and "rule" not in header:
         state.calibration = state.calibration._replace(period=earlier.state.calibration.period)
     first_masks = _masks(first.segments, _FIRST) if first else {}
-    extent = Extent(reading.extent.first, reading.extent.first)
-    return Saved(state, manifest, extent, 0, "rule" in header, first_masks, list(mapped.values()))
+    return Saved(state, manifest, reading.extent, 0, "rule" in header, first_masks, list(mapped.values()))
 
 
 def _segment(file: SegmentFile, head: TensorFile, mask: str) -> Segment:
@@ -97,16 +96,14 @@ def _replayed(state: IndexState, records: Sequence[bytes]) -> IndexState:
 
 def read(folder: Folder, device: str | Backend, earlier: Saved | None = None) -> Saved:
     """The latest state. Given an earlier one, only what has changed since is read."""
-    known = (earlier.manifest.encoded(), earlier.extent.last) if earlier else (b"", 0)
-    reading = folder.read_journal(*known)
+    known = earlier.extent if earlier else None
+    reading = folder.read_journal(known)
     while True:
         try:
-            saved = (
-                earlier if earlier and reading.manifest == known[0] else _at_manifest(folder, reading, device, earlier)
-            )
+            saved = earlier if earlier and not reading.is_whole else _at_manifest(folder, reading, device, earlier)
             break
         except FileNotFoundError as error:  # A writer may have replaced the manifest and its files meanwhile.
-            if (again := folder.read_journal(*known)).manifest == reading.manifest:
+            if (again := folder.read_journal(known)).manifest == reading.manifest:
                 raise damage(folder.path, f"{error.filename} is missing") from None
             reading = again
     if not reading.changes:
@@ -139,7 +136,7 @@ def commit(writer: Writer, saved: Saved, state: IndexState) -> Saved:
     record = _record(saved, state)
     if record is None:
         return fold(writer, saved, state)
-    writer.journal.write(extent := Extent(saved.extent.first, saved.extent.last + 1), record)
+    extent = writer.log(record, saved.extent)
     return saved._replace(state=state, extent=extent, logged_bytes=saved.logged_bytes + len(record))
 
 

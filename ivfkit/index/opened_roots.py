@@ -79,6 +79,7 @@ class FolderWriter(FolderReader):
             raise ValueError("the index is closed")
         if self._writer.process != os.getpid():
             raise io.UnsupportedOperation("only the process that opened this index can change it, not a fork of that")
+        self._writer.check_in_place()
         try:
             return work(*arguments)
         except BaseException:
@@ -91,8 +92,9 @@ class FolderWriter(FolderReader):
         """A change that was stopped may have been committed all the same, or have left files behind."""
         if not self._is_closed and self._writer.process == os.getpid():
             self._writer.abandon()
+            self._writer.check_in_place()
             self._catch_up()
-            self._folder.sweep(self._saved.manifest.files)
+            self._writer.sweep(self._saved.manifest.files)
 
     def _change(self, prepare: Prepare[Outcome]) -> Outcome:
         state, outcome = prepare(self.state)

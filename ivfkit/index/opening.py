@@ -82,8 +82,7 @@ def _read(path: Path, device: str) -> IndexState:
 def version_of(path: Path) -> str:
     """It differs after any change."""
     if Folder(path).holds_index:
-        extent, manifest, _ = Folder(path).read_journal()
-        return repr((extent, manifest))
+        return repr(Folder(path).read_journal().extent)
     return repr(identity_of(path))
 
 
@@ -106,11 +105,11 @@ def root_of(path: Path, is_writable: bool, device: str) -> Root:
     folder.open_journal().close()  # So that no lock file is left in a folder that is not ours.
     writer = Writer(folder)
     try:
-        saved = folder_state.read(folder, device)
+        saved = folder_state.read(writer.folder, device)
     except BaseException:
         writer.release()
         raise
-    folder.sweep(saved.manifest.files)
+    writer.sweep(saved.manifest.files)
     return FolderWriter(writer, saved)
 
 

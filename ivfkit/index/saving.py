@@ -9,13 +9,13 @@ from ivfkit._core.spans import spans
 from ivfkit.index import describing, summary
 from ivfkit.index.state import IndexState
 from ivfkit.index.summary import Summary
+from ivfkit.io.atomic import replacing
 from ivfkit.metadata.texts import table_tensors
 from ivfkit.persistence import folder as folders
 from ivfkit.persistence import segment_file
 from ivfkit.persistence.container import PathLike, sealed
-from ivfkit.persistence.folder import Folder, Manifest, new_name
+from ivfkit.persistence.folder import Folder, Manifest
 from ivfkit.persistence.snapshot import Tensors
-from ivfkit.persistence.tensor_file import write_tensors
 from ivfkit.search.limits import Limits
 from ivfkit.storage.copying import in_memory
 from ivfkit.storage.ids import Names
@@ -34,19 +34,17 @@ def write_file(state: IndexState, path: PathLike) -> None:
         tensors |= _name_tensors(state.id_map.names, state.storage.sample_ids(1.0, 0))
     tensors[summary.TENSOR] = np.frombuffer(sealed(Summary.of(state).encoded()), np.uint8)
     pieces = [part.contents_by_cell() for part in state.parts]
-    segment_file.write(path, state.storage.partition, pieces, False, header, tensors)
+    with replacing(path) as file:
+        segment_file.write(file, state.storage.partition, pieces, False, header, tensors)
 
 
 def write_names(folder: Folder, names: Names, numbers: Longs) -> str:
-    name = new_name("names")
-    write_tensors(folder.path / name, {"name": name}, _name_tensors(names, numbers))
-    return name
+    return folder.write_tensors("names", {}, _name_tensors(names, numbers))
 
 
 def write_head(folder: Folder, state: IndexState, limits: Limits | None, masks: Tensors) -> str:
-    name, (header, tensors) = new_name("head"), describing.describe(state, limits)
-    write_tensors(folder.path / name, {**header, "name": name}, tensors | masks)
-    return name
+    header, tensors = describing.describe(state, limits)
+    return folder.write_tensors("head", header, tensors | masks)
 
 
 def manifest_around(folder: Folder, state: IndexState, segments: Sequence[str]) -> Manifest:
@@ -58,7 +56,8 @@ def manifest_around(folder: Folder, state: IndexState, segments: Sequence[str]) 
 
 
 def write_folder(state: IndexState, path: PathLike) -> None:
-    with folders.starting(folder := Folder(path)) as writer:
+    with folders.starting(Folder(path)) as writer:
+        folder = writer.folder
         segment = folder.write_rows(state.storage.partition, [part.contents_by_cell() for part in state.parts], None)
         writer.commit(manifest_around(folder, state, [segment]))
         writer.close(Summary.of(state).encoded())

@@ -15,13 +15,16 @@ _ACCESS_LIST = "system.posix_acl_access"
 
 
 @contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """Write beside `path`, sync, and rename. A link is followed, and the owner and permissions are kept."""
+def replacing(path: str | os.PathLike[str], like: Path | None = None) -> Iterator[BinaryIO]:
+    """Write beside `path`, sync, and rename. A link is followed.
+
+    The owner and permissions are those of the old file, or of `like` if that is given.
+    """
     target = Path(os.path.realpath(path))
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: the folder {target.parent} does not exist")
     try:
-        old = target.stat()
+        old = (like or target).stat()
     except FileNotFoundError:
         old = None
     if old and not stat.S_ISREG(old.st_mode):
@@ -31,7 +34,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     try:
         with open(draft, "x+b", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             if old:
-                _copy_access(target, old, stat.S_IMODE(old.st_mode), file.fileno())
+                _copy_access(like or target, old, stat.S_IMODE(old.st_mode), file.fileno())
             yield file
             file.flush()
             _sync(file.fileno())

@@ -6,9 +6,9 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from filelock import FileLock, Timeout
 
@@ -16,7 +16,8 @@ from ivfkit.io.atomic import lock_file, replacing, sync_folder
 from ivfkit.persistence import format_1, journal, segment_file
 from ivfkit.persistence.container import FORMAT_VERSION, PathLike, blaming, check_version, damage, sealed, unsealed
 from ivfkit.persistence.journal import Extent, Journal, Reading
-from ivfkit.persistence.tensor_file import TensorFile
+from ivfkit.persistence.snapshot import Tensors
+from ivfkit.persistence.tensor_file import TensorFile, write_tensors
 from ivfkit.storage.part import Contents
 from ivfkit.storage.partition import Partition
 from ivfkit.storage.segment import Segment
@@ -51,7 +52,7 @@ class Manifest(NamedTuple):
             return manifest
 
 
-def new_name(kind: str) -> str:
+def _new_name(kind: str) -> str:
     return f"{kind}-{secrets.token_hex(8)}.ivf"
 
 
@@ -85,9 +86,9 @@ class Folder:
             raise damage(self.path, f"it has no {journal.NAME}, as after a build that was stopped")
         return Journal(self.path / journal.NAME)
 
-    def read_journal(self, manifest: bytes = b"", after: int = 0) -> Reading:
+    def read_journal(self, known: Extent | None = None) -> Reading:
         with contextlib.closing(self.open_journal()) as opened:
-            return opened.read(manifest, after)
+            return opened.read(known)
 
     def manifest(self) -> Manifest:
         return Manifest.decoded(self.read_journal().manifest, self.path)
@@ -98,21 +99,22 @@ class Folder:
             raise damage(file.path, "another file has been given its name")
         return file
 
+    def creating(self, name: str) -> contextlib.AbstractContextManager[BinaryIO]:
+        """With the journal's owner and permissions, so that no change lets in or shuts out a reader."""
+        return replacing(self.path / name, like=self.path / journal.NAME)
+
+    def write_tensors(self, kind: str, header: Mapping[str, object], tensors: Tensors) -> str:
+        with self.creating(name := _new_name(kind)) as file:
+            write_tensors(file, {**header, "name": name}, tensors)
+        return name
+
     def write_rows(self, partition: Partition, pieces: Sequence[Contents], progress: bool | None) -> str:
-        name = new_name("rows")
-        segment_file.write(self.path / name, partition, pieces, progress, {"name": name}, {})
+        with self.creating(name := _new_name("rows")) as file:
+            segment_file.write(file, partition, pieces, progress, {"name": name}, {})
         return name
 
     def write_segment(self, partition: Partition, pieces: Sequence[Contents], progress: bool | None) -> Segment:
         return Segment(segment_file.read(self.file(self.write_rows(partition, pieces, progress)), partition))
-
-    def sweep(self, kept: Collection[str]) -> None:
-        """Delete the files of earlier states and failed changes. Readers that have mapped one can still read it."""
-        with contextlib.suppress(OSError):
-            for name in os.listdir(self.path):
-                if (_OUR_FILE.fullmatch(name) or _DRAFT.fullmatch(name)) and name not in kept:
-                    with contextlib.suppress(OSError):
-                        (self.path / name).unlink()
 
     def closing_note(self) -> bytes | None:
         """What the last writer left as it closed, if the journal is still as it was then and no file is missing."""
@@ -137,6 +139,7 @@ class Writer:
     """The one right to change a folder, which lasts until `close` or the end of the process."""
 
     def __init__(self, folder: Folder, seconds_to_wait: float = 0) -> None:
+        folder = Folder(os.path.realpath(folder.path))  # A link may be pointed at another index meanwhile.
         self.folder, self.process = folder, os.getpid()
         self._journal: Journal | None = None
         self._lock = FileLock(lock_file(folder.path / _LOCK, folder.path), thread_local=False)
@@ -145,6 +148,27 @@ class Writer:
         except Timeout:
             remedy = 'close that index first, or open this one with mode "r"'
             raise BlockingIOError(errno.EAGAIN, f"{folder.path} is already open for writing; {remedy}") from None
+        self._locked = os.stat(self._lock.lock_file)
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether the path still leads to the folder that was locked. Any other is not ours to change."""
+        try:
+            return os.path.samestat(self._locked, os.stat(self._lock.lock_file))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def check_in_place(self) -> None:
+        if not self.is_in_place:
+            raise FileNotFoundError(f"{self.folder.path} was moved, deleted or replaced while open for writing")
+
+    def sweep(self, kept: Collection[str]) -> None:
+        """Delete the files of earlier states and failed changes. Readers that have mapped one can still read it."""
+        with contextlib.suppress(OSError):
+            for name in os.listdir(self.folder.path) if self.is_in_place else ():
+                if (_OUR_FILE.fullmatch(name) or _DRAFT.fullmatch(name)) and name not in kept:
+                    with contextlib.suppress(OSError):
+                        (self.folder.path / name).unlink()
 
     @property
     def journal(self) -> Journal:
@@ -161,18 +185,23 @@ class Writer:
         if self._journal:
             self._journal.roll_back()
 
+    def log(self, change: bytes, after: Extent) -> Extent:
+        self.check_in_place()
+        return self.journal.write(after.first, after.last + 1, change)
+
     def commit(self, manifest: Manifest, last: int | None = None) -> Extent:
         """Make the folder's index the one of these files. `last` is the journal's last number, if it is known."""
+        self.check_in_place()
         path = self.folder.path / journal.NAME
         if self.folder.holds_index:
             number = 1 + (self.journal.read().extent.last if last is None else last)
-            self.journal.write(extent := Extent(number, number), manifest.encoded())
+            extent = self.journal.write(number, number, manifest.encoded())
         else:
-            Journal.create(draft := path.with_name(f".{path.name}.{secrets.token_hex(6)}.tmp"), manifest.encoded())
+            draft = path.with_name(f".{path.name}.{secrets.token_hex(6)}.tmp")
+            extent = Journal.create(draft, manifest.encoded())
             with replacing(path) as file:
                 file.write(draft.read_bytes())
-            extent = Extent(1, 1)
-        self.folder.sweep(manifest.files)
+        self.sweep(manifest.files)
         return extent
 
     @property
@@ -184,17 +213,27 @@ class Writer:
         if self.process != os.getpid():
             return
         try:
-            if self.folder.holds_index and not self.is_sealed:
+            if self.is_in_place and self.folder.holds_index and not self.is_sealed:
                 with (
                     contextlib.suppress(OSError, ValueError),
                     contextlib.closing(self._journal or self.folder.open_journal()) as opened,
                 ):
                     if opened.settle():
                         opened.close()
-                        with replacing(self.folder.path / _SEAL) as file:
+                        with self.folder.creating(_SEAL) as file:
                             file.write(sealed(note, (self.folder.path / journal.NAME).read_bytes()))
         finally:
             self.release()
+
+    def discard(self) -> None:
+        """Delete the index, and let go."""
+        with contextlib.suppress(OSError):
+            self.check_in_place()
+            for name in (journal.NAME, _SEAL):
+                (self.folder.path / name).unlink(missing_ok=True)
+            self.sweep(())
+            (self.folder.path / _LOCK).unlink()
+        self.release()
 
     def release(self) -> None:
         self._lock.release(force=True)
@@ -218,13 +257,8 @@ def starting(folder: Folder) -> Iterator[Writer]:
     try:
         yield writer
     except BaseException:
-        with contextlib.suppress(OSError):
-            for name in (journal.NAME, _SEAL):
-                (folder.path / name).unlink(missing_ok=True)
-        folder.sweep(())
-        writer.close()
-        with contextlib.suppress(OSError):
-            (folder.path / _LOCK).unlink(missing_ok=True)
-            if not was_there:
+        writer.discard()
+        if not was_there:
+            with contextlib.suppress(OSError):
                 folder.path.rmdir()
         raise

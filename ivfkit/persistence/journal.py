@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import secrets
 import sqlite3
 import time
 import zlib
@@ -15,7 +16,7 @@ NAME = "journal.sqlite"
 _BUSY_SECONDS, _SECONDS_TO_SETTLE = 60, 2
 _TABLES = """
     PRAGMA auto_vacuum = FULL;
-    CREATE TABLE records (number INTEGER PRIMARY KEY, body BLOB NOT NULL, checksum INTEGER NOT NULL);
+    CREATE TABLE records (number INTEGER PRIMARY KEY, body BLOB NOT NULL, checksum INTEGER NOT NULL, stamp INTEGER);
     CREATE TABLE extent (first INTEGER NOT NULL, last INTEGER NOT NULL, checksum INTEGER NOT NULL);
     INSERT INTO extent VALUES (0, 0, 0);
 """
@@ -28,12 +29,14 @@ class Extent(NamedTuple):
 
     first: int
     last: int
+    stamp: int  # The last record's, drawn at random. A folder that is restored from a copy uses numbers again.
 
 
 class Reading(NamedTuple):
     extent: Extent
     manifest: bytes
     changes: list[bytes]
+    is_whole: bool  # Or only the changes after those that were known.
 
 
 def _checksum(number: int, body: bytes) -> int:
@@ -53,12 +56,12 @@ class Journal:
             )
 
     @classmethod
-    def create(cls, path: Path, manifest: bytes) -> None:
+    def create(cls, path: Path, manifest: bytes) -> Extent:
         path.touch()
         with contextlib.closing(cls(path)) as journal:
             with journal._plain_errors():
                 journal._database.executescript(f"PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; {_TABLES}")
-            journal.write(Extent(1, 1), manifest)
+            return journal.write(1, 1, manifest)
 
     @contextlib.contextmanager
     def _plain_errors(self) -> Iterator[None]:
@@ -80,8 +83,8 @@ class Journal:
         with self._plain_errors():
             self._database.rollback()
 
-    def read(self, manifest: bytes = b"", after: int = 0) -> Reading:
-        """Every change; or if the manifest is still this one, only those after a number."""
+    def read(self, known: Extent | None = None) -> Reading:
+        """Every change; or if the journal still starts with a known extent, only those after that."""
         with self._transaction("DEFERRED") as database:
 
             def bodies(first: int, last: int) -> list[bytes]:
@@ -93,20 +96,27 @@ class Journal:
                     raise ValueError("a record is missing, or its checksum does not match")
                 return [body for _, body, _ in found]
 
+            def stamp_of(number: int) -> int:
+                found = database.execute("SELECT stamp FROM records WHERE number = ?", (number,)).fetchone()
+                return int(found[0]) if found else -1
+
             ((first, last, checksum),) = database.execute("SELECT first, last, checksum FROM extent").fetchall()
             if checksum != _checksum(first, last.to_bytes(8, "little")):
                 raise ValueError("a checksum does not match")
-            (current,) = bodies(first, first)
-            return Reading(Extent(first, last), current, bodies(1 + (after if current == manifest else first), last))
+            known = known if known and known.stamp == stamp_of(known.last) else None
+            (manifest,), changes = bodies(first, first), bodies(1 + (known.last if known else first), last)
+            return Reading(Extent(first, last, stamp_of(last)), manifest, changes, known is None)
 
-    def write(self, extent: Extent, body: bytes) -> None:
+    def write(self, first: int, last: int, body: bytes) -> Extent:
         """The last record of an extent, which is on disk when this returns. A manifest replaces all before it."""
+        stamp = secrets.randbits(63)
         with self._transaction("IMMEDIATE") as database:
-            if extent.first == extent.last:
+            if first == last:
                 database.execute("DELETE FROM records")
-            database.execute("INSERT INTO records VALUES (?, ?, ?)", (extent.last, body, _checksum(extent.last, body)))
-            checksum = _checksum(extent.first, extent.last.to_bytes(8, "little"))
-            database.execute("UPDATE extent SET first = ?, last = ?, checksum = ?", (*extent, checksum))
+            database.execute("INSERT INTO records VALUES (?, ?, ?, ?)", (last, body, _checksum(last, body), stamp))
+            checksum = _checksum(first, last.to_bytes(8, "little"))
+            database.execute("UPDATE extent SET first = ?, last = ?, checksum = ?", (first, last, checksum))
+        return Extent(first, last, stamp)
 
     def _switch_to(self, mode: str, seconds: float) -> bool:
         """SQLite does not wait for readers here."""

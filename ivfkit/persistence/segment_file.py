@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from typing import BinaryIO
 
 import numpy as np
 
@@ -22,10 +23,9 @@ from ivfkit.backend.table import (
     mask_length,
     page_addresses,
 )
-from ivfkit.io.atomic import replacing
 from ivfkit.metadata.columns import Column, Columns, Kind, scattered
 from ivfkit.metadata.texts import TextTable, table_tensors
-from ivfkit.persistence.container import ROW_CODES, ROW_TYPES, PathLike, Shape, blaming
+from ivfkit.persistence.container import ROW_CODES, ROW_TYPES, Shape, blaming
 from ivfkit.persistence.snapshot import Tensors
 from ivfkit.persistence.tensor_file import TensorFile, TensorWriter
 from ivfkit.storage.base import MAX_ROWS
@@ -156,7 +156,7 @@ def _shapes(partition: Partition, count: int, blocks: int, row_type: RowType) ->
 
 
 def write(
-    path: PathLike, partition: Partition, pieces: Sequence[Contents], progress: bool | None,
+    file: BinaryIO, partition: Partition, pieces: Sequence[Contents], progress: bool | None,
     header: Mapping[str, object], tensors: Tensors,
 ) -> None:  # fmt: skip
     """Beside any other header and tensors. The rows pass through memory a chunk at a time."""
@@ -171,7 +171,7 @@ def write(
     shapes = _shapes(partition, order.count, order.blocks, row_type)
     shapes |= {name: Shape.of(tensor) for name, tensor in tensors.items()}
     header = {**header, "columns": [(name, column.kind) for name, column in columns.items()]}
-    with replacing(path) as file, Progress("Writing", 2 * order.count, progress) as bar:
+    with Progress("Writing", 2 * order.count, progress) as bar:
         writer = TensorWriter(file, header, shapes)
         chunks = (row_type.narrow(to_host(chunk)) for piece in pieces for chunk in piece.chunks)
         _write_rows(writer, chunks, order.slots, bar)

@@ -11,7 +11,7 @@ import numpy as np
 from ivfkit._core.arrays import address
 from ivfkit._core.spans import spans
 from ivfkit.backend.cpu.guard import PAGE_BYTES, Guard, write_checksums
-from ivfkit.io.atomic import replacing, start_syncing
+from ivfkit.io.atomic import start_syncing
 from ivfkit.persistence.container import (
     DTYPES,
     FORMAT_VERSION,
@@ -81,12 +81,11 @@ class TensorWriter:
         self._file.write(checksums.data)
 
 
-def write_tensors(path: PathLike, header: Mapping[str, object], tensors: Tensors) -> None:
-    with replacing(path) as file:
-        writer = TensorWriter(file, header, {name: Shape.of(tensor) for name, tensor in tensors.items()})
-        for name, tensor in tensors.items():
-            writer.write(name, tensor)
-        writer.finish()
+def write_tensors(file: BinaryIO, header: Mapping[str, object], tensors: Tensors) -> None:
+    writer = TensorWriter(file, header, {name: Shape.of(tensor) for name, tensor in tensors.items()})
+    for name, tensor in tensors.items():
+        writer.write(name, tensor)
+    writer.finish()
 
 
 class TensorFile:
