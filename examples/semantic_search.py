@@ -36,11 +36,11 @@ def put(index: ivfkit.IVFIndex, embed: Embed, tenant: str, doc: str, text: str) 
 
 def ask(index: ivfkit.IVFIndex, embed: Embed, tenant: str, question: str, k: int) -> dict:
     distances, ids = index.search(embed([question]), k, where={"tenant": tenant})
-    is_found = np.isfinite(distances)  # The rest is padding, if the tenant has fewer than k paragraphs.
-    about = index.metadata(ids[is_found])
+    about = index.metadata(ids[0])
     hits = [
         {"doc": about["doc"][rank], "text": about["text"][rank], "similarity": round(1 - float(distance), 3)}
-        for rank, distance in enumerate(distances[is_found])
+        for rank, distance in enumerate(distances[0])
+        if np.isfinite(distance)  # The rest is padding, if the tenant has fewer than k paragraphs.
     ]
     return {"hits": hits}
 

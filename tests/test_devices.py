@@ -1,7 +1,9 @@
 """Choosing a device, and what the CUDA backend's Python does."""
 
+import gc
 import sys
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -54,6 +56,15 @@ def test_a_gpu_that_cannot_be_used_gets_one_warning(unprobed, monkeypatch, messa
     assert len(caught) == 1
     with pytest.raises(ivfkit.DeviceError, match=message):
         ivfkit.build(X, device="cuda")
+
+
+def test_falling_back_keeps_nothing_alive(unprobed, monkeypatch):
+    monkeypatch.setattr(unprobed.cuda.runtime, "getDeviceCount", lambda: 0)
+    rows = normal(100, 8)
+    assert ivfkit.build(rows).device == "cpu"
+    rows = weakref.ref(rows)
+    gc.collect()
+    assert rows() is None
 
 
 def test_missing_sources_are_explained(monkeypatch, tmp_path):

@@ -297,3 +297,11 @@ def test_updating_metadata_keeps_narrow_rows_narrow():
     with pytest.raises(KeyError):
         index.update_metadata([4, 1000], {"n": [2, 2]})
     assert index.metadata([4, 5])["n"].tolist() == [1, None]
+
+
+@pytest.mark.parametrize("ids", [[7, 8], ["a", "b"]])
+def test_a_searchs_ids_can_be_passed_as_they_are(device, ids):
+    index = ivfkit.build(X[:2], ids, metadata={"year": [2020, 2021], "score": [0.5, 1.5]}, device=device)
+    found = index.search(X[:2], 3).ids
+    assert index.metadata(found)["year"].tolist() == [[2020, 2021, None], [2021, 2020, None]]
+    np.testing.assert_array_equal(index.metadata(found[1])["score"], [1.5, 0.5, np.nan])

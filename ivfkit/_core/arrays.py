@@ -141,3 +141,8 @@ def address(array: Array | None) -> int:
 
 def to_host(array: Array) -> np.ndarray:
     return array if isinstance(array, np.ndarray) else np.asarray(array) if is_on_host(array) else array.get()
+
+
+def is_found(ids: np.ndarray) -> np.ndarray:
+    """False for the padding of a search's ids."""
+    return np.not_equal(ids, None if ids.dtype == object else -1)  # type: ignore[arg-type]

@@ -40,7 +40,8 @@ def _open_cpu() -> Backend:
     return CpuBackend()
 
 
-_fallback: list[DeviceError] = []  # Why "auto" gave up on the GPU, so that it tries and warns once.
+# Why "auto" gave up on the GPU, so that it tries and warns once. The error itself would keep its callers' data alive.
+_fallback: list[str] = []
 
 
 def _gpu_or_cpu(dim: int | None, key: int, bits: int) -> Backend:
@@ -48,7 +49,7 @@ def _gpu_or_cpu(dim: int | None, key: int, bits: int) -> Backend:
         try:
             return _open_gpu(None, dim, key, bits)
         except DeviceError as error:
-            _fallback.append(error)
+            _fallback.append(str(error))
             if not isinstance(error, NoGpuError):
                 warnings.warn(f'ivfkit is using the CPU. {error} (device="cpu" silences this.)', stacklevel=4)
     return _open_cpu()
@@ -56,4 +57,4 @@ def _gpu_or_cpu(dim: int | None, key: int, bits: int) -> Backend:
 
 def fallback_reason() -> str | None:
     """Why "auto" chose the CPU, if it has."""
-    return str(_fallback[0]) if _fallback else None
+    return _fallback[0] if _fallback else None

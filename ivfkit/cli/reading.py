@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import ivfkit
+from ivfkit._core.arrays import is_found
 from ivfkit.cli import plots
 from ivfkit.cli.display import Report, outline
 from ivfkit.cli.files import check_output, read_rows
@@ -25,7 +26,7 @@ def search(path: Path, source: Source, output: Path, asked: Asked, device: str) 
     if unknown := [name for name in shown if name not in index.metadata([])]:
         raise ValueError(f"the index has no column {unknown[0]!r}, only {list(index.metadata([]))}")
     found = index.search(queries, k, nprobe=nprobe, recall=recall, where=parse_filter(where))
-    columns = index.metadata(found.ids[outputs.is_found(found.ids)]) if shown else {}
+    columns = index.metadata(found.ids[is_found(found.ids)]) if shown else {}
     outputs.write_neighbours(output, outputs.Neighbours(*found, query_ids, {name: columns[name] for name in shown}))
     scanned = float(found.rows_scanned.sum() / max(len(queries), 1))
     return {"queries": len(queries), "k": k, "mean_rows_scanned": scanned, "saved": str(output)}

@@ -11,12 +11,13 @@ from numpy.typing import ArrayLike
 
 from ivfkit import backend as backends
 from ivfkit._core.arguments import flag, real_number, whole_number
-from ivfkit._core.arrays import Array, as_array, like, to_host
+from ivfkit._core.arrays import Array, as_array, is_found, like, to_host
 from ivfkit._core.metrics import metric_named
 from ivfkit.backend.codecs import checked_bits
 from ivfkit.index import answering, health, saving, snapshots
 from ivfkit.index.root import ClosedRoot, Outcome, Prepare, Root
 from ivfkit.index.state import Batch, IndexState
+from ivfkit.index.summary import Summary
 from ivfkit.inputs.rows import MAX_DIM, Rows
 from ivfkit.inputs.tables import frame_ids
 from ivfkit.metadata.conditions import Where, settled
@@ -32,7 +33,6 @@ from ivfkit.storage.ids import IdMap, Ids, distinct, parse_ids
 from ivfkit.storage.local import LocalStorage
 from ivfkit.storage.partition import Partition
 from ivfkit.training.adapting import Adaptation
-from ivfkit.training.cells import default_nlist
 
 if TYPE_CHECKING:
     import faiss
@@ -418,18 +418,21 @@ class IVFIndex:
             return like(template, state.storage.fetch(state.present_numbers(parsed)))
 
     def metadata(self, ids: Ids) -> dict[str, np.ndarray]:
-        """Read the metadata of the rows with these ids: one id, or a flat collection.
+        """Read the metadata of the rows with these ids: one id, a collection, or the `ids` of a search.
 
         Returns:
-            A dict with an array of shape (len(ids),) for each column. A missing value is NaN among floats, NaT among
-            datetimes, and otherwise None.
+            A dict with an array for each column, shaped like `ids`. A missing value is NaN among floats, NaT among
+            datetimes, and otherwise None. All values are missing for a search's padding.
 
         Raises:
             KeyError: An id is unknown.
         """
-        parsed, state = parse_ids(ids), self._state
+        given, state = to_host(as_array(ids)) if getattr(ids, "ndim", 0) else parse_ids(ids), self._state
+        numbers, is_real = np.full(given.shape, -1), is_found(given)
         with self._backend.activate():
-            return values_under(state.schema, state.storage.columns_of(state.present_numbers(parsed)), len(parsed))
+            numbers[is_real] = state.present_numbers(parse_ids(given[is_real]))
+            columns = values_under(state.schema, state.storage.columns_of(numbers.ravel()), numbers.size)
+        return {name: values.reshape(given.shape) for name, values in columns.items()}
 
     def update_metadata(self, ids: Ids, columns: Metadata) -> None:
         """Change the metadata of some rows, and leave their vectors as they are.
@@ -456,12 +459,8 @@ class IVFIndex:
 
     def health(self) -> health.HealthReport:
         """Check whether the centroids still suit the rows. Returns a `HealthReport`, which says when to `retrain`."""
-        state = self._state
         with self._backend.activate():
-            suitable = default_nlist(state.storage.count, self.dim, self.bits)
-            return health.assess(
-                state.storage.fit(), state.baseline.fit, state.baseline.training_rows, suitable, state.adaptation
-            )
+            return Summary.of(self._state).health()
 
     def retrain(self, nlist: int | None = None, *, seed: int = 0, progress: bool | None = None) -> None:
         """Train new centroids on the stored rows, and move each row to its new cell. Searches go on meanwhile.

@@ -9,7 +9,7 @@ from ivfkit.index.opened_roots import FileRoot, FolderReader, FolderWriter, iden
 from ivfkit.index.root import Root
 from ivfkit.index.state import IndexState
 from ivfkit.persistence import format_1, segment_file
-from ivfkit.persistence.container import PathLike, blaming, damage
+from ivfkit.persistence.container import NamedError, PathLike, blaming, damage
 from ivfkit.persistence.folder import Folder, Writer
 from ivfkit.persistence.snapshot import Snapshot
 from ivfkit.persistence.tensor_file import TensorFile
@@ -61,7 +61,7 @@ def map_file(file: TensorFile, device: str) -> IndexState:
     path = file.path
     with blaming(path):
         if "name" in file.header:
-            raise ValueError("it is one part of a folder, so open that")
+            raise NamedError(f"{path} is one part of an index, so open its folder")
         header, tensors = file.header, describing.tensors_in(file)
         backend = describing.backend_for(header, tensors, device)
     with backend.activate(), blaming(path):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ivfkit._core.arrays import is_found
 from ivfkit.io.atomic import replacing
 
 NEIGHBOUR_SUFFIXES = (".npz", ".csv", ".ivecs", ".parquet")
@@ -53,10 +54,6 @@ def _write_npz(path: Path, **arrays: np.ndarray | None) -> None:
     plain = {name: _unicode_array(a) if a.dtype == object else a for name, a in arrays.items() if a is not None}
     with replacing(path) as file:
         np.savez(file, **plain)  # type: ignore[arg-type]
-
-
-def is_found(ids: np.ndarray) -> np.ndarray:
-    return np.not_equal(ids, None if ids.dtype == object else -1)  # type: ignore[arg-type]
 
 
 def _neighbour_columns(found: Neighbours) -> dict[str, np.ndarray]:
