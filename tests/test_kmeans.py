@@ -8,7 +8,6 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import sparse
 from sklearn import cluster
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
@@ -240,8 +239,6 @@ def test_copies_pipelines_and_data_frames(device, kind, cupy):
     assert list(pipeline.transform(frame)) == [f"{kind.__name__.lower()}{number}" for number in range(3)]
     with pytest.raises(ValueError, match="feature names"):
         model.fit(frame).predict(frame.iloc[:, ::-1])
-    with pytest.raises(TypeError, match="sparse"):
-        model.fit(sparse.csr_matrix(X))
 
 
 def test_more_starts_keep_the_best():

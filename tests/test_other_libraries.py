@@ -87,8 +87,9 @@ def test_cosine_goes_to_faiss_as_unit_rows_and_the_rest_is_refused():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_the_transformer_passes_scikit_learns_checks():
-    assert {check["status"] for check in check_estimator(KNeighborsTransformer())} <= {"passed", "skipped"}
+@pytest.mark.parametrize("kind", [KNeighborsTransformer, ivfkit.RadiusNeighborsTransformer])
+def test_a_transformer_passes_scikit_learns_checks(kind):
+    assert {check["status"] for check in check_estimator(kind())} <= {"passed", "skipped"}
 
 
 @pytest.mark.parametrize("mode", ["distance", "connectivity"])

@@ -5,10 +5,23 @@ import numpy as np
 from ivfkit._core import signatures as types
 from ivfkit._core.arrays import Doubles, Floats, Ints, Longs
 from ivfkit._core.jit import entry, inner, reads, writes
-from ivfkit.backend.cpu.simd import F32, F64, I64, Code, Value, Vector, address_of, emitted
+from ivfkit.backend.cpu.simd import (
+    F32,
+    F64,
+    I32,
+    I64,
+    Code,
+    Value,
+    Vector,
+    address_of,
+    emitted,
+    lowest_bit,
+    prefetch_bytes,
+)
 from ivfkit.backend.tally import DIGIT_BITS, OBJECTIVE_AT
 
 _ROUNDER = 1.5 * 2**52  # Adding it rounds to an integer, held in the sum's low bits.
+_PREFETCHED_BYTES = 512
 _DIGIT = (1 << DIGIT_BITS) - 1
 
 
@@ -47,32 +60,40 @@ def add_objective(keys: Floats, weights: Doubles, tally: Longs) -> None:
     _add_objective(keys.view(np.int32), weights, tally, np.zeros(4 * 256, np.int64))
 
 
-def _add_limbs(code: Code, rest: Value, sums: Value, limbs: Value, stride: Value, base: Value) -> None:
-    remainder = code.variable(rest, rest.kind)
-    kind = Vector(I64, rest.kind.count) if isinstance(rest.kind, Vector) else I64
-    with code.loop(0, limbs) as limb:
-        rounded = remainder.value + _ROUNDER
-        target = sums + limb * stride
-        target.store(target.load(kind) + (rounded.view(kind) - int(np.float64(_ROUNDER).view(np.int64))))
-        remainder.value = (remainder.value - (rounded - _ROUNDER)) * base
+@emitted(types.void, types.int64, types.int64, types.float64, types.Several(types.int64, 2), types.int64, types.float64)
+def _move_row(code: Code, row: Value, dim: Value, factor: Value, groups: Value, limbs: Value, base: Value) -> None:
+    """Add a scaled row to the first group's sums, and take it from the second's. Either address may be 0."""
+    (gaining, losing), stride = groups.fields(), (dim + 1) * 8
 
+    def add_limbs(column: Value, scaled: Value) -> None:
+        remainder = code.variable(scaled, scaled.kind)
+        kind = Vector(I64, scaled.kind.count) if isinstance(scaled.kind, Vector) else I64
+        with code.loop(0, limbs) as limb:
+            rounded = remainder.value + _ROUNDER
+            part = rounded.view(kind) - int(np.float64(_ROUNDER).view(np.int64))
+            for sums, combine in ((gaining, Value.__add__), (losing, Value.__sub__)):
+                with code.when(sums > 0):
+                    target = sums + limb * stride + column * 8
+                    target.store(combine(target.load(kind), part))
+            remainder.value = (remainder.value - (rounded - _ROUNDER)) * base
 
-@emitted(types.void, types.int64, types.int64, types.float64, types.int64, types.int64, types.float64)
-def _add_scaled(code: Code, row: Value, dim: Value, factor: Value, sums: Value, limbs: Value, base: Value) -> None:
-    stride, whole = (dim + 1) * 8, dim & -8
-    with code.loop(0, whole, 8) as i:
-        lanes = (row + i * 4).load(Vector(F32, 8)).convert("fpext", F64)
-        _add_limbs(code, lanes * factor, sums + i * 8, limbs, stride, base)
-    with code.loop(whole, dim) as i:
-        _add_limbs(code, (row + i * 4).load(F32).convert("fpext", F64) * factor, sums + i * 8, limbs, stride, base)
-    _add_limbs(code, factor, sums + dim * 8, limbs, stride, base)
+    done = code.value(0, I64)
+    for lanes in (32, 8, 1):
+        with code.loop(done, done := dim & -lanes, lanes) as i:
+            add_limbs(i, (row + i * 4).load(Vector(F32, lanes) if lanes > 1 else F32).convert("fpext", F64) * factor)
+    add_limbs(dim, factor)
 
 
 @inner
-def _add_row(sums: Longs, label: int, row: int, factor: float, base: float) -> None:
-    limbs, columns = sums.shape[1], sums.shape[2]
-    if 0 <= label < len(sums):
-        _add_scaled(row, columns - 1, factor, address_of(sums) + 8 * label * limbs * columns, limbs, base)
+def _sums_of(sums: Longs, label: int) -> int:
+    return address_of(sums) + 8 * label * sums.shape[1] * sums.shape[2] if 0 <= label < len(sums) else 0
+
+
+@emitted(types.int64, types.int64, types.int64, types.int64)
+def _differing(code: Code, labels: Value, previous: Value, count: Value) -> Value:
+    """A bit for each of up to 64."""
+    new, old = (each.load_first(Vector(I32, 64), count) for each in (labels, previous))
+    return ((new < old) | (new > old)).mask()
 
 
 @entry(
@@ -82,14 +103,20 @@ def _add_row(sums: Longs, label: int, row: int, factor: float, base: float) -> N
 def sum_rows(
     sums: Longs, first: int, rows: Floats, weights: Doubles, labels: Ints, previous: Ints, scale: float, base: float
 ) -> None:
-    """`Backend.sum_rows` for the groups from `first` on, with empty arrays for None.
-
-    Rounding is symmetric, so a row leaves as it came.
-    """
-    for r in range(len(rows)):
-        if len(previous) and previous[r] == labels[r]:
-            continue
-        row, factor = address_of(rows) + 4 * r * rows.shape[1], scale * weights[r] if len(weights) else scale
-        _add_row(sums, labels[r] - first, row, factor, base)
+    """`Backend.sum_rows` for the groups from `first` on, with empty arrays for None."""
+    dim, due = rows.shape[1], 0
+    for start in range(-64, len(rows), 64):  # Each group of rows is fetched while the one before it is added.
+        mask, at, count = due, start + 64, min(len(rows) - start - 64, 64)
+        due = 0 if count <= 0 else -1 if count == 64 else (1 << count) - 1
         if len(previous):
-            _add_row(sums, previous[r] - first, row, -factor, base)
+            due &= _differing(address_of(labels) + 4 * at, address_of(previous) + 4 * at, count)
+        ahead = due if len(previous) else 0
+        while ahead:
+            prefetch_bytes(address_of(rows) + 4 * dim * (at + lowest_bit(ahead)), min(4 * dim, _PREFETCHED_BYTES))
+            ahead &= ahead - 1
+        while mask:
+            r, mask = start + lowest_bit(mask), mask & mask - 1
+            groups = _sums_of(sums, labels[r] - first), _sums_of(sums, previous[r] - first if len(previous) else -1)
+            if groups[0] | groups[1]:
+                factor = scale * weights[r] if len(weights) else scale
+                _move_row(address_of(rows) + 4 * r * dim, dim, factor, groups, sums.shape[1], base)
