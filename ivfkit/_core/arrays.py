@@ -1,5 +1,6 @@
 """Other libraries' containers as NumPy or CuPy arrays, without a copy where possible."""
 
+import ctypes
 import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, cast
@@ -133,10 +134,15 @@ def full_like(template: Array, shape: tuple[int, ...], value: float) -> Array:
     return xp.full(shape, value, template.dtype)
 
 
+_DATA_OFFSET = object.__basicsize__  # Of the pointer in a NumPy array, by its C interface.
+
+
 def address(array: Array | None) -> int:
     if array is None:
         return 0
-    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
+    if isinstance(array, np.ndarray):  # `array.ctypes.data` takes ten times as long.
+        return ctypes.c_size_t.from_address(id(array) + _DATA_OFFSET).value
+    return int(array.data.ptr)
 
 
 def to_host(array: Array) -> np.ndarray:

@@ -92,6 +92,7 @@ class Centroids:
 
     def __init__(self, backend: TableBackend, values: Floats, key: int) -> None:
         self.backend, self.values, self.key = backend, values, key
+        self.rows_measured = 0  # Without codes. A backend may count them, to know when coding would have paid.
 
     @cached_when_finished
     def table(self) -> Table:

@@ -30,8 +30,7 @@ class Among(NamedTuple):
 
 class Ordered(NamedTuple):
     column: str
-    operator: str
-    value: Value
+    bounds: tuple[tuple[str, Value], ...]  # Operators and their values. They are tested together, in one pass.
 
 
 class Joined(NamedTuple):
@@ -107,12 +106,13 @@ class _Parser:
             return [self._test(key, "$eq", value)]
         if not value:
             raise ValueError(f"the condition on {key!r} is empty")
-        return [self._test(key, operator, operand) for operator, operand in value.items()]
+        bounds = tuple((name, self._value(key, operand)) for name, operand in value.items() if name in _ORDERINGS)
+        self._count(len(bounds))
+        tests = [self._test(key, name, operand) for name, operand in value.items() if name not in _ORDERINGS]
+        return [*tests, Ordered(key, bounds)] if bounds else tests
 
     def _test(self, column: str, operator: str, operand: object) -> Condition:
         self._count(1)
-        if operator in _ORDERINGS:
-            return Ordered(column, operator, self._value(column, operand))
         if operator in ("$eq", "$ne"):
             return Among(column, frozenset([self._value(column, operand)]), operator == "$ne")
         if operator not in _OPERATORS:

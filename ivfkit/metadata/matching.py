@@ -59,15 +59,21 @@ def _ranges(column: Column, test: Among | Ordered) -> list[tuple[int, int]]:
         if isinstance(test, Among):
             codes = [code for code in column.texts.numbers_of(list(map(str, test.values))).tolist() if code >= 0]
         else:
-            passes, texts = _COMPARISONS[test.operator], column.texts.at(np.arange(len(column.texts)))
-            codes = [code for code, text in enumerate(texts) if passes(text, test.value)]
+            texts = column.texts.at(np.arange(len(column.texts)))
+            passes = [
+                _COMPARISONS[name](np.asarray(texts, object), np.array(value, object)) for name, value in test.bounds
+            ]
+            codes = np.flatnonzero(np.all(passes, axis=0)).tolist()
     elif isinstance(test, Among):
         bounds = [_codes_around(column.kind, _number(value)) for value in test.values]
         codes = [below for below, above in bounds if below == above]
     else:
-        below, above = _codes_around(column.kind, _number(test.value))
-        low, high = {"$gt": below + 1, "$gte": above}, {"$lt": above - 1, "$lte": below}
-        return [(low.get(test.operator, -LARGEST_CODE), high.get(test.operator, LARGEST_CODE))]
+        low, high = -LARGEST_CODE, LARGEST_CODE
+        for name, value in test.bounds:
+            below, above = _codes_around(column.kind, _number(value))
+            low = max(low, {"$gt": below + 1, "$gte": above}.get(name, low))
+            high = min(high, {"$lt": above - 1, "$lte": below}.get(name, high))
+        return [(low, high)]
     runs: list[tuple[int, int]] = []
     for code in sorted(codes):
         runs.append((runs.pop()[0] if runs and runs[-1][1] == code - 1 else code, code))

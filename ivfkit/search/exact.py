@@ -6,6 +6,7 @@ import numpy as np
 
 from ivfkit._core import rounding
 from ivfkit._core.arrays import Array
+from ivfkit._core.spans import spans
 from ivfkit.backend.base import Found
 from ivfkit.backend.packing import no_results
 from ivfkit.backend.signs import PROVEN
@@ -20,6 +21,8 @@ _WEAK_PRUNING = 0.3  # The share of rows scanned.
 # With many cells in reach, those in the nearest tenth of the way go first and shrink the reach.
 _MANY_CELLS = 8
 _EARLY_SHARE = 0.1
+
+_STRIP_BYTES, _MOST_STRIPS = 512 << 10, 256
 
 _MORE_ANCHORS = 4
 _CELL_VALUES_AN_ANCHOR = 40_000
@@ -134,6 +137,16 @@ def _visit(allowed: RowSet, queries: Array, found: Found, pairs: Pairs, chosen: 
     columns = before - before[xp.arange(len(before)) - pairs.places]
     probes = xp.full(size + 1, -1, np.int64)  # The last takes those not chosen.
     probes[xp.where(chosen, pairs.queries * pairs.width + columns, size)] = pairs.cells
-    found.rows_scanned[:] += allowed.scan(
-        queries, probes[:size].reshape(len(queries), -1), found.keys, found.ids, sigmas
-    )
+    probes = probes[:size].reshape(len(queries), -1)
+    for strip in spans(pairs.width, pairs.width if sigmas == PROVEN else _cells_a_strip(allowed)):
+        some = xp.ascontiguousarray(probes[:, strip])
+        found.rows_scanned[:] += allowed.scan(queries, some, found.keys, found.ids, sigmas)
+
+
+def _cells_a_strip(allowed: RowSet) -> int:
+    """Signs are scanned one query at a time. If all take the same few cells in turn, those stay in cache."""
+    partition = allowed.partition
+    cell_bytes = 4 * partition.codec.block_words(partition.dim) * (allowed.count // partition.nlist + 1)
+    if partition.codec.is_proven or not allowed.table_for(0):  # For shards, each strip would be a round trip.
+        return partition.nlist
+    return max(_STRIP_BYTES // cell_bytes, partition.nlist // _MOST_STRIPS + 1)

@@ -33,7 +33,7 @@ def _is_worth_screening(centroids: Centroids, rows: int) -> bool:
     if dim <= FLOAT_CENTROIDS_UP_TO:  # That screen is float32 too, and gains only from bounds kept between rounds.
         return bool(dim > 8 and count >= 512)
     saving = dense_cost(centroids.values) - (75 + 0.6 * dim + count * (dim + 40) / 125)
-    return bool(saving * rows > (0 if centroids.is_coded else 60_000 + count * dim))
+    return bool(saving * (rows + centroids.rows_measured) > (0 if centroids.is_coded else 60_000 + count * dim))
 
 
 def _or_empty(array: np.ndarray | None, empty: np.ndarray) -> np.ndarray:
@@ -151,6 +151,7 @@ class CpuBackend:
             self.scan(centroids.table, rows, None, keys, ids)
             return keys[:, 0], ids[:, 0].astype(np.int32)
         keys, labels = np.empty(len(rows), np.float32), np.empty(len(rows), np.int32)
+        centroids.rows_measured += max(len(rows), dense.LANES)
         padded, cap = dense.padded(values), np.float32(4 if spherical else np.inf)
 
         def task(part: slice) -> None:
