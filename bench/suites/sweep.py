@@ -10,7 +10,7 @@ import ivfkit
 from bench import options
 from bench.datasets import generated
 from bench.measure import race, report, seconds
-from bench.sweep import commands  # noqa: F401 (adds to CALLS)
+from bench.sweep import commands, features  # noqa: F401 (they add to CALLS)
 from bench.sweep.calls import CALLS, Match
 from bench.sweep.points import points
 

@@ -32,10 +32,10 @@ class Call(NamedTuple):
 
 
 CALLS: dict[str, Call] = {}
-_STORED = ("rows", "dim", "metric")
-_BUILT = (*_STORED, "dtype")
-_BATCHED = (*_BUILT, "batch")
-_SEARCHED = (*_BATCHED, "k")
+STORED = ("rows", "dim", "metric")
+BUILT = (*STORED, "dtype")
+BATCHED = (*BUILT, "batch")
+SEARCHED = (*BATCHED, "k")
 
 
 def call(name: str, factors: tuple[str, ...]) -> Callable[[Callable[[Point], Match | None]], None]:
@@ -45,39 +45,39 @@ def call(name: str, factors: tuple[str, ...]) -> Callable[[Callable[[Point], Mat
     return register
 
 
-def _untrained(at: Point) -> faiss.IndexIVFFlat:
+def untrained(at: Point) -> faiss.IndexIVFFlat:
     return faiss.index_factory(at.dim, f"IVF{default_nlist(at.rows)},Flat", at.faiss_metric)
 
 
-def _flat(at: Point) -> faiss.IndexFlat:
+def flat(at: Point) -> faiss.IndexFlat:
     return peers.filled(faiss.IndexFlat(at.dim, at.faiss_metric), at.for_faiss(at.base))
 
 
-def _affordable_queries(at: Point) -> np.ndarray:
+def affordable_queries(at: Point) -> np.ndarray:
     return at.queries[: _MOST_BRUTE_FORCE_PRODUCTS // (at.rows * max(at.dim, 128))]
 
 
-@call("train_centroids", _BUILT)
+@call("train_centroids", BUILT)
 def _(at: Point) -> Match | None:
     if at.rows > 10**6:  # `build` covers it.
         return None
     ours = partial(ivfkit.train_centroids, at.base, metric=at.metric)
-    return Match(ours, "Faiss", lambda: _untrained(at).train(at.for_faiss(at.base)))
+    return Match(ours, "Faiss", lambda: untrained(at).train(at.for_faiss(at.base)))
 
 
-@call("build", _BUILT)
+@call("build", BUILT)
 def _(at: Point) -> Match:
     ours = partial(ivfkit.build, at.base, metric=at.metric)
-    return Match(ours, "Faiss", lambda: peers.filled(_untrained(at), at.for_faiss(at.base)))
+    return Match(ours, "Faiss", lambda: peers.filled(untrained(at), at.for_faiss(at.base)))
 
 
-@call("search, nprobe", _SEARCHED)
+@call("search, nprobe", SEARCHED)
 def _(at: Point) -> Match:
     ours, queries, peer = partial(at.index.search, at.queries, at.k, nprobe=NPROBE), at.queries, at.peer
     return Match(ours, "Faiss", lambda: peer.search(at.for_faiss(queries), at.k))
 
 
-@call("search, recall", _SEARCHED)
+@call("search, recall", SEARCHED)
 def _(at: Point) -> Match:
     """Faiss is told, free of charge, the least nprobe that reaches the recall."""
     curve, queries, peer = at.index.tune(k=at.k), at.queries, at.peer
@@ -86,7 +86,7 @@ def _(at: Point) -> Match:
     return Match(ours, "Faiss", lambda: peer.search(at.for_faiss(queries), at.k, params=settings))
 
 
-@call("search, allow", _SEARCHED)
+@call("search, allow", SEARCHED)
 def _(at: Point) -> Match:
     allowed, queries, peer = np.arange(0, at.rows, 3), at.queries, at.peer
     settings = faiss.SearchParametersIVF(nprobe=NPROBE, sel=faiss.IDSelectorBatch(allowed))
@@ -94,26 +94,20 @@ def _(at: Point) -> Match:
     return Match(ours, "Faiss", lambda: peer.search(at.for_faiss(queries), at.k, params=settings))
 
 
-@call("search_exact", _SEARCHED)
+@call("search_exact", SEARCHED)
 def _(at: Point) -> Match:
-    flat, queries = (
-        peers.filled(faiss.IndexFlat(at.dim, at.faiss_metric), at.for_faiss(at.base)),
-        _affordable_queries(at),
-    )
+    peer, queries = flat(at), affordable_queries(at)
     return Match(
-        partial(at.index.search_exact, queries, at.k), "Faiss flat", lambda: flat.search(at.for_faiss(queries), at.k)
+        partial(at.index.search_exact, queries, at.k), "Faiss flat", lambda: peer.search(at.for_faiss(queries), at.k)
     )
 
 
-@call("search_radius", _SEARCHED)
+@call("search_radius", SEARCHED)
 def _(at: Point) -> Match:
     """The radius is the median k-th distance."""
-    flat, queries = (
-        peers.filled(faiss.IndexFlat(at.dim, at.faiss_metric), at.for_faiss(at.base)),
-        _affordable_queries(at),
-    )
+    peer, queries = flat(at), affordable_queries(at)
     radius = float(np.median(at.index.search_exact(queries[:100], at.k).distances[:, -1]))
-    theirs = partial(flat.range_search, thresh=1 - radius if at.metric == "cosine" else radius)
+    theirs = partial(peer.range_search, thresh=1 - radius if at.metric == "cosine" else radius)
     return Match(partial(at.index.search_radius, queries, radius), "Faiss flat", lambda: theirs(at.for_faiss(queries)))
 
 
@@ -129,14 +123,14 @@ def _(at: Point) -> Match:
     return Match(partial(at.index.get, at.ids), "Faiss", partial(peer.reconstruct_batch, at.ids))
 
 
-@call("add", _BATCHED)
+@call("add", BATCHED)
 def _(at: Point) -> Match:
     index, peer, rows, ids = at.index.to("cpu"), faiss.clone_index(at.peer), at.queries, at.rows + np.arange(at.batch)
     ours = (partial(index.remove, ids), partial(index.add, rows, ids))
     return Match(ours, "Faiss", (partial(peer.remove_ids, ids), lambda: peer.add_with_ids(at.for_faiss(rows), ids)))
 
 
-@call("upsert", _BATCHED)
+@call("upsert", BATCHED)
 def _(at: Point) -> Match:
     index, peer, rows, ids = at.index.to("cpu"), faiss.clone_index(at.peer), at.queries[: len(at.ids)], at.ids
     return Match(
@@ -158,18 +152,15 @@ def _(at: Point) -> Match:
 def _(at: Point) -> Match | None:
     if at.rows > 10**6:  # It is `build` again.
         return None
-    return Match(at.index.to("cpu").retrain, "Faiss", lambda: peers.filled(_untrained(at), at.for_faiss(at.base)))
+    return Match(at.index.to("cpu").retrain, "Faiss", lambda: peers.filled(untrained(at), at.for_faiss(at.base)))
 
 
-@call("tune", (*_STORED, "k"))
+@call("tune", (*STORED, "k"))
 def _(at: Point) -> Match:
     """The Faiss user needs the queries' true neighbours, at the least."""
-    flat, queries = (
-        peers.filled(faiss.IndexFlat(at.dim, at.faiss_metric), at.for_faiss(at.base)),
-        _affordable_queries(at),
-    )
+    peer, queries = flat(at), affordable_queries(at)
     ours = partial(at.index.to("cpu").tune, queries, at.k)
-    return Match(ours, "Faiss flat", lambda: flat.search(at.for_faiss(queries), at.k))
+    return Match(ours, "Faiss flat", lambda: peer.search(at.for_faiss(queries), at.k))
 
 
 @call("health", ("rows",))
@@ -177,7 +168,7 @@ def _(at: Point) -> Match:
     return Match(at.index.health)
 
 
-@call("save", _STORED)
+@call("save", STORED)
 def _(at: Point) -> Match:
     peer, path = at.peer, at.folder / "faiss"
 
@@ -189,7 +180,7 @@ def _(at: Point) -> Match:
     return Match(partial(at.index.save, at.folder / "ours"), "Faiss and fsync", theirs)
 
 
-@call("load", _STORED)
+@call("load", STORED)
 def _(at: Point) -> Match:
     at.index.save(at.folder / "ours")
     faiss.write_index(at.peer, str(at.folder / "faiss"))
@@ -197,12 +188,12 @@ def _(at: Point) -> Match:
     return Match(partial(ivfkit.load, at.folder / "ours"), "Faiss", partial(faiss.read_index, str(at.folder / "faiss")))
 
 
-@call("to", _STORED)
+@call("to", STORED)
 def _(at: Point) -> Match:
     return Match(partial(at.index.to, "cpu"), "Faiss", partial(faiss.clone_index, at.peer))
 
 
-@call("to_faiss", _STORED)
+@call("to_faiss", STORED)
 def _(at: Point) -> Match:
     return Match(at.index.to_faiss)
 
@@ -225,43 +216,43 @@ def _models(at: Point, name: str, **settings: object) -> tuple[object, object]:
     return ours, getattr(cluster, name)(_CLUSTERS, **settings)
 
 
-def _method(models: tuple[object, object], name: str, rows: np.ndarray) -> Match:
+def method(models: tuple[object, object], name: str, rows: np.ndarray) -> Match:
     ours, theirs = (partial(getattr(model, name), rows) for model in models)
     return Match(ours, "scikit-learn", theirs)
 
 
 def _fitted_method(name: str, at: Point) -> Match:
     models = tuple(model.fit(at.base[:1000]) for model in _models(at, "KMeans", max_iter=2))
-    return _method(models, name, at.queries)
+    return method(models, name, at.queries)
 
 
-@call("KMeans.fit", _BUILT)
+@call("KMeans.fit", BUILT)
 def _(at: Point) -> Match:
-    return _method(_models(at, "KMeans", max_iter=_ROUNDS, tol=0), "fit", at.base)
+    return method(_models(at, "KMeans", max_iter=_ROUNDS, tol=0), "fit", at.base)
 
 
 @call("KMeans.fit, defaults", ("rows", "dim"))
 def _(at: Point) -> Match | None:
     models = tuple(library.KMeans(random_state=0, max_iter=_ROUNDS) for library in (ivfkit, cluster))
-    return _method(models, "fit", at.base) if at.rows <= 10**6 else None
+    return method(models, "fit", at.base) if at.rows <= 10**6 else None
 
 
 for _name in ("predict", "transform", "score"):
     call(f"KMeans.{_name}", ("dim", "batch", "dtype"))(partial(_fitted_method, _name))
 
 
-@call("MiniBatchKMeans.fit", _BUILT)
+@call("MiniBatchKMeans.fit", BUILT)
 def _(at: Point) -> Match | None:
     """One pass' worth of steps, so that luck in stopping plays no part."""
     if at.rows > 10**6:  # Each of scikit-learn's steps reads every weight, so it runs for over ten minutes.
         return None
-    return _method(_models(at, "MiniBatchKMeans", max_iter=1, max_no_improvement=None), "fit", at.base)
+    return method(_models(at, "MiniBatchKMeans", max_iter=1, max_no_improvement=None), "fit", at.base)
 
 
 @call("MiniBatchKMeans.partial_fit", ("dim", "batch", "dtype"))
 def _(at: Point) -> Match:
     models = tuple(model.partial_fit(at.base[:1000]) for model in _models(at, "MiniBatchKMeans"))
-    return _method(models, "partial_fit", at.queries)
+    return method(models, "partial_fit", at.queries)
 
 
 def _transformers(at: Point) -> tuple[object, object]:
@@ -269,13 +260,13 @@ def _transformers(at: Point) -> tuple[object, object]:
     return tuple(library.KNeighborsTransformer(n_neighbors=at.k, metric=metric) for library in (ivfkit, neighbors))
 
 
-@call("KNeighborsTransformer.transform", _SEARCHED)
+@call("KNeighborsTransformer.transform", SEARCHED)
 def _(at: Point) -> Match | None:
     if at.rows > 10**6:
         return None
-    return _method(tuple(model.fit(at.base) for model in _transformers(at)), "transform", _affordable_queries(at))
+    return method(tuple(model.fit(at.base) for model in _transformers(at)), "transform", affordable_queries(at))
 
 
-@call("KNeighborsTransformer.fit_transform", (*_BUILT, "k"))
+@call("KNeighborsTransformer.fit_transform", (*BUILT, "k"))
 def _(at: Point) -> Match | None:
-    return _method(_transformers(at), "fit_transform", at.base[:_LARGEST_GRAPH]) if at.rows <= 10**5 else None
+    return method(_transformers(at), "fit_transform", at.base[:_LARGEST_GRAPH]) if at.rows <= 10**5 else None

@@ -25,6 +25,10 @@ _COMMANDS = {
     "info copy": _OPEN + "print(i.invlists.imbalance_factor())",
     "cluster rows.npy -k 8 -o out.npz": "from sklearn.cluster import KMeans; "
     "np.savez('out', KMeans(8, random_state=0).fit_predict(np.load('rows.npy')))",
+    "verify copy": _OPEN + "print(i.ntotal)",
+    "dedup rows.npy --threshold 0.01 -o out.npz": None,
+    "import faiss -o out": None,
+    "warmup": None,
     "eval copy queries.npy": None,
     "doctor": None,
     "demo": None,

@@ -44,7 +44,7 @@ def train_centroids(
 
     Args:
         x: (rows, dim). It may be a memory map, since at most 256 rows for each centroid are read into memory.
-        nlist: The number of centroids. The default is the square root of the number of rows, or three times that
+        nlist: The number of centroids. The default is the square root of the number of rows, or twice that
             for `bits=1`, and at most one for each 39 rows.
         metric: "l2", "cosine" or "ip".
         bits: That of the index to come. It only affects the default nlist.
@@ -87,7 +87,7 @@ def build(
         x: (rows, dim): an array, a memory map, a tensor or a table.
         ids: A non-negative integer or a string for each row. By default, a table's id column or the row numbers.
         metadata: Columns to filter by, as a dict or a table with a value for each row.
-        nlist: The number of cells. The default is the square root of the number of rows, or three times that for
+        nlist: The number of cells. The default is the square root of the number of rows, or twice that for
             `bits=1`, and at most one for each 39 rows.
         metric: "l2" (squared distance), "cosine" (1 - cos) or "ip" (inner product, largest first).
         bits: 8 suits large batches of queries. 1 suits a few queries at a time, and rows larger than memory.

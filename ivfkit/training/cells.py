@@ -56,7 +56,7 @@ class _Run(NamedTuple):
 
 
 def default_nlist(rows: int, dim: int = 1, bits: int = 8) -> int:
-    factor = 1 if for_rows(dim, bits).is_proven else 3
+    factor = 1 if for_rows(dim, bits).is_proven else 2
     return max(1, min(round(factor * math.sqrt(rows)), rows // FEWEST_ROWS_A_CENTROID))
 
 
