@@ -4,7 +4,7 @@
 #include "rotation.cuh"
 
 // `scratch` has room for two rotated vectors a row.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 4)
 encode_signs(Table table, const int* slots, const int* cells, const int* positions, int count, float* squares,
              float* scratch) {
   const long long item = thread_number() / TEAM;

@@ -187,10 +187,11 @@ def scan_queries(
             scan_layers(table, job, listed, total, count, rows_seen, spare, phase + 1 == phases)
 
 
-@entry(
-    types.int64, types.float64, reads(types.float32, 2), reads(types.int64, 2),
-    writes(types.float32, 2), writes(types.int64, 2), writes(types.int64), writes(types.uint8),
-)  # fmt: skip
+RESULTS_AND_WORK = (writes(types.float32, 2), writes(types.int64, 2), writes(types.int64), writes(types.uint8))
+ARGUMENTS = (types.int64, types.float64, reads(types.float32, 2), reads(types.int64, 2), *RESULTS_AND_WORK)
+
+
+@entry(*ARGUMENTS)
 def scan(
     descriptor: int,
     sigmas: float,

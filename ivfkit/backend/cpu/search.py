@@ -6,7 +6,7 @@ import numpy as np
 
 from ivfkit._core import signatures as types
 from ivfkit._core.arrays import Array, Floats, Longs
-from ivfkit._core.jit import entry, inner, reads, writes
+from ivfkit._core.jit import entry, inner, reads
 from ivfkit._core.metrics import COSINE
 from ivfkit._core.rounding import LARGEST_MAGNITUDE
 from ivfkit.backend.base import REFUSED
@@ -69,13 +69,7 @@ def nearest_cells(centroids: TableRecord, nprobe: int, queries: Floats, scanned:
     return rows, probes, keys, rest
 
 
-_ARRAYS = (
-    reads(types.float32, 2),
-    writes(types.float32, 2),
-    writes(types.int64, 2),
-    writes(types.int64),
-    writes(types.uint8),
-)
+_ARRAYS = (reads(types.float32, 2), *scan.RESULTS_AND_WORK)
 NEAREST_ARGUMENTS = (types.int64, types.int64, types.int64, types.float64, *_ARRAYS)
 RULE_ARGUMENTS = (types.int64, types.int64, types.int64, *_ARRAYS)
 

@@ -4,9 +4,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from ivfkit._core import signatures as types
 from ivfkit._core.arrays import Array, Floats, Longs
-from ivfkit._core.jit import entry, inner, reads, writes
+from ivfkit._core.jit import entry, inner
 from ivfkit.backend.base import REFUSED
 from ivfkit.backend.cpu import routing, scan
 from ivfkit.backend.cpu.choosing import Cells, list_first_round, list_second_round
@@ -46,10 +45,7 @@ def scan_bytes(dim: int, cells: int, count: int, width: int, k: int) -> int:
     return 4 * width + 32 + _shared_bytes(dim, k)
 
 
-@entry(
-    types.int64, types.float64, reads(types.float32, 2), reads(types.int64, 2),
-    writes(types.float32, 2), writes(types.int64, 2), writes(types.int64), writes(types.uint8),
-)  # fmt: skip
+@entry(*scan.ARGUMENTS)
 def scan_probes(
     descriptor: int,
     sigmas: float,
