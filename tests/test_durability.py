@@ -69,8 +69,9 @@ KILLED_WRITERS = """
 """
 
 
-def test_a_writer_killed_at_200_random_moments(tmp_path):
-    run_python(KILLED_WRITERS.format(path=str(tmp_path), kills=200))
+@pytest.mark.parametrize("kills", [40, pytest.param(200, marks=pytest.mark.optin)])
+def test_a_writer_killed_at_random_moments(tmp_path, kills):
+    run_python(KILLED_WRITERS.format(path=str(tmp_path), kills=kills))
 
 
 @pytest.mark.parametrize("change", [lambda index: index.upsert(X[:3], [1, 2, 900]), ivfkit.IVFIndex.compact])

@@ -90,3 +90,10 @@ def test_a_radius_graph_is_scikit_learns(metric, radius, queries):
     assert list(map(sorted, ours.radius_neighbors(queries)[1])) == list(
         map(sorted, theirs.radius_neighbors(queries)[1])
     )
+
+
+def test_a_random_start_keeps_huge_outliers_apart(device):
+    rows = normal(1000, 30)
+    rows[:3] *= 1e8
+    model = KMeans(8, init="random", n_init=1, random_state=0, device=device).fit(rows)
+    assert len(set(model.labels_[:4])) == 4 and model.inertia_ < 31 * len(rows)

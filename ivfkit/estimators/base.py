@@ -169,7 +169,7 @@ class CentroidEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clust
         backend, init = data.backend, self.init
         if isinstance(init, str):
             if init == "random":
-                return seeding.random_rows(data, self.n_clusters, random)
+                return seeding.random_start(data, self.n_clusters, random)
             return seeding.kmeans_plus_plus(data, self.n_clusters, random, self.progress)
         if callable(init):
             init = init(matrix, self.n_clusters, random_state=check_random_state(int(random.integers(2**32))))

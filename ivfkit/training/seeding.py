@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from ivfkit._core.arrays import Array
+from ivfkit._core.arrays import Array, to_host
 from ivfkit._core.progress import Progress
 from ivfkit.backend.base import SeedPool
 from ivfkit.backend.packing import Centroids
@@ -19,6 +19,7 @@ from ivfkit.training.data import Dataset
 
 _POOL_A_CENTROID = 12
 _SMALLEST_POOL, _LARGEST_POOL = 1024, 16_384
+_UNRESOLVED_KEY = 2.0**36  # Times the squared spread of the centroids.
 _TOTAL_SHARES = 2.0**61  # Shares are integers, so that every device adds them up alike.
 _LEAST_SHARE_RESOLVED = 2.0**-20  # With less than this left, they are scaled afresh.
 
@@ -35,6 +36,21 @@ def random_rows(data: Dataset, count: int, random: np.random.Generator) -> Array
     if not len(rows):
         raise ValueError("every row is zero, which has no direction for the cosine metric")
     return _filled(data, [rows], count)
+
+
+def random_start(data: Dataset, count: int, random: np.random.Generator) -> Array:
+    """Random rows, and any that lie so far out that float32 finds them equally far from all of those.
+
+    Such ties go to the first centroid, and the outliers would then share one cluster for good.
+    """
+    seeds = random_rows(data, count, random)
+    on_host = to_host(seeds).astype(np.float64)
+    if spread := np.median(np.square(on_host - np.median(on_host, axis=0)).sum(axis=1)):
+        passes.approach(data, seeds, resume=False)
+        worst = passes.draw(data, count - 1, None, by_key=True)
+        far = np.unique(to_host(worst.rows)[worst.keys > _UNRESOLVED_KEY * spread], axis=0)
+        seeds = data.backend.xp.concatenate([seeds[: count - len(far)], data.backend.asarray(far)])
+    return seeds
 
 
 def kmeans_plus_plus(data: Dataset, count: int, random: np.random.Generator, progress: bool | None) -> Array:
