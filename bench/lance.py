@@ -5,9 +5,9 @@ from pathlib import Path
 import lancedb
 import numpy as np
 import pyarrow as pa
-from lancedb.index import BTree, IvfRq, IvfSq
+from lancedb.index import BTree, IvfSq
 
-INDEXES = {"IVF_RQ": (IvfRq, 5), "IVF_SQ": (IvfSq, 2)}  # Each with its refine factor.
+_REFINE_FACTOR = 2
 
 
 def arrow_table(rows: np.ndarray, ids: np.ndarray, **columns: np.ndarray) -> pa.Table:
@@ -15,19 +15,21 @@ def arrow_table(rows: np.ndarray, ids: np.ndarray, **columns: np.ndarray) -> pa.
 
 
 class Lance:
-    def __init__(self, folder: Path, kind: str) -> None:
-        self.folder, self.kind, self.table = folder, kind, lancedb.connect(folder).open_table("rows")
+    """With IVF_SQ, which answers from a cold cache twice as fast as IVF_RQ."""
+
+    def __init__(self, folder: Path) -> None:
+        self.table = lancedb.connect(folder).open_table("rows")
 
     @classmethod
-    def built(cls, folder: Path, kind: str, rows: np.ndarray, nlist: int, **columns: np.ndarray) -> "Lance":
+    def built(cls, folder: Path, rows: np.ndarray, nlist: int, **columns: np.ndarray) -> "Lance":
         table = lancedb.connect(folder).create_table("rows", arrow_table(rows, np.arange(len(rows)), **columns))
-        table.create_index("vector", config=INDEXES[kind][0](num_partitions=nlist))
+        table.create_index("vector", config=IvfSq(num_partitions=nlist))
         for name in ("id", *columns):
             table.create_index(name, config=BTree())
-        return cls(folder, kind)
+        return cls(folder)
 
     def search(self, query: np.ndarray, nprobe: int, where: str | None = None) -> np.ndarray:
-        asked = self.table.search(query).limit(10).nprobes(nprobe).refine_factor(INDEXES[self.kind][1])
+        asked = self.table.search(query).limit(10).nprobes(nprobe).refine_factor(_REFINE_FACTOR)
         asked = asked.select(["id", "_distance"])
         ids = (asked.where(where, prefilter=True) if where else asked).to_arrow()["id"].to_numpy()
         return np.pad(ids, (0, 10 - len(ids)), constant_values=-1)

@@ -281,6 +281,7 @@ def test_the_key_covers_all_that_compiled_code_imports():
         named = {f"{node.module}{tail}" for node in nodes for tail in ("", *(f".{each.name}" for each in node.names))}
         imports[module] = named & paths.keys()
     reached = [module for module in paths if imports[module] & {"ivfkit._core.jit", "ivfkit.backend.cpu.simd"}]
+    reached.remove("ivfkit.cli.warmup")  # It compiles other modules' functions, and has none of its own.
     for module in reached:
         reached += imports[module] - set(reached)
     assert "ivfkit.storage.ledger" in reached

@@ -1,4 +1,4 @@
-"""A folder of 1,000,000 x 384 float16 rows, against Faiss's mapped IVF and LanceDB."""
+"""A folder of 500,000 x 384 float16 rows, against Faiss's mapped IVF and LanceDB."""
 
 import gc
 import os
@@ -17,7 +17,7 @@ from bench.datasets import Data, generated
 from bench.measure import count, in_batches, least_nprobe, race, report, timed
 
 DATA = ()
-_ROWS, _DIM, _NLIST = 1_000_000, 384, 1000
+_ROWS, _DIM, _NLIST = 500_000, 384, 700
 _JUDGED, _COLD_QUERIES = 200, 20
 Search = Callable[[np.ndarray], np.ndarray]
 
@@ -57,8 +57,8 @@ def _faiss(path: Path, nprobe: int) -> Search:
     return lambda query: index.search(query[None], 10)[1][0]
 
 
-def _lance(path: Path, kind: str, nprobe: int) -> Search:
-    return partial(lance.Lance(path, kind).search, nprobe=nprobe)
+def _lance(path: Path, nprobe: int) -> Search:
+    return partial(lance.Lance(path).search, nprobe=nprobe)
 
 
 def _warm(data: Data, path: Path) -> None:
@@ -84,24 +84,22 @@ def run(data: None) -> None:
         ivfkit.build(rows[:20_000], bits=1, path=folder / "to compile").search(judged)
         building = timed(lambda: ivfkit.build(rows, bits=1, path=folder / "ours").close())
         makers = {"Faiss": lambda path: faiss.write_index(peers.trained(data.base, f"IVF{_NLIST},Flat"), str(path))}
-        makers |= {kind: partial(lance.Lance.built, kind=kind, rows=rows, nlist=_NLIST) for kind in lance.INDEXES}
-        openers = {"Faiss": partial(_faiss, folder / "Faiss")}
-        openers |= {kind: partial(_lance, folder / kind, kind) for kind in lance.INDEXES}
+        makers["LanceDB"] = partial(lance.Lance.built, rows=rows, nlist=_NLIST)
+        openers = {"Faiss": partial(_faiss, folder / "Faiss"), "LanceDB": partial(_lance, folder / "LanceDB")}
         notes = f"recall {recall(_ours(folder / 'ours')):.3f}"
         ours = _cold(folder / "ours", partial(_ours, folder / "ours"), judged[:_COLD_QUERIES])
         for peer, make in makers.items():
-            title = peer if peer == "Faiss" else f"LanceDB {peer}"
-            report("build", building, title, timed(partial(make, folder / peer)), None, notes)
+            report("build", building, peer, timed(partial(make, folder / peer)), None, notes)
             nprobe = least_nprobe(lambda p: recall(openers[peer](p)), 0.95, 64)  # noqa: B023
             theirs = _cold(folder / peer, partial(openers[peer], nprobe), judged[:_COLD_QUERIES])
             setting = f"nprobe {nprobe}, recall {recall(openers[peer](nprobe)):.3f}"
-            report("cold query", ours[0], title, theirs[0], 2, setting)
-            report("its bytes read", ours[1], title, theirs[1], 10 if peer == "Faiss" else None, show=count)
-            report("cold open", ours[2], title, theirs[2])
+            report("cold query", ours[0], peer, theirs[0], 2, setting)
+            report("its bytes read", ours[1], peer, theirs[1], 10 if peer == "Faiss" else None, show=count)
+            report("cold open", ours[2], peer, theirs[2])
         _warm(data, folder / "ours")
 
         with ivfkit.open(folder / "ours", "a") as index:
-            table, groups = lance.Lance(folder / "IVF_RQ", "IVF_RQ"), np.arange(250).reshape(-1, 5) * 997
+            table, groups = lance.Lance(folder / "LanceDB"), np.arange(250).reshape(-1, 5) * 997
             times = [[timed(partial(side.upsert, rows[ids + 1], ids)) for side in (index, table)] for ids in groups]
         ours, theirs = np.median(times, axis=0)
         report("durable upsert of 5 rows", ours, "LanceDB", theirs, 10, f"medians of {len(groups)}")

@@ -15,7 +15,7 @@ from ivfkit.index.evaluation import true_distances
 
 DATA = ("sentences", "photosift")
 _QUERIES, _LANCE_QUERIES = 100, 20
-_SHARES = (0.9, 0.5, 0.1, 0.01, 0.001)
+_SHARES = (0.9, 0.1, 0.01, 0.001)
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
@@ -30,7 +30,7 @@ def run(data: Data) -> None:
     indexes = [ivfkit.build(data.base, metadata=columns, bits=bits) for bits in (8, 1)]
     peer, places = indexes[0].to_faiss(), np.sort(data.base @ axis).searchsorted(data.queries[:_QUERIES] @ axis)
     with tempfile.TemporaryDirectory() as folder:
-        table = Lance.built(Path(folder), "IVF_SQ", data.base, indexes[0].nlist, **columns)
+        table = Lance.built(Path(folder), data.base, indexes[0].nlist, **columns)
         for share in _SHARES:
             width = int(share * len(data.base))
             anywhere = random.integers(len(data.base) - width, size=_QUERIES)

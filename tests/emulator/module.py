@@ -14,7 +14,7 @@ import numpy as np
 from tests.emulator.arrays import ndarray, queue
 
 HEADER = Path(__file__).with_name("cuda.h")
-FLAGS = ["-std=c++17", "-O2", "-march=native", "-ffp-contract=off", "-fno-strict-aliasing", "-fcf-protection=none"]
+FLAGS = ["-std=c++17", "-O1", "-march=native", "-ffp-contract=off", "-fno-strict-aliasing", "-fcf-protection=none"]
 
 launched, code_bytes_read = collections.Counter(), collections.Counter()  # By kernel.
 watched_codes = [0, 0]  # The address and size of a table's.
