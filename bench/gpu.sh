@@ -25,12 +25,12 @@ check() {
   [ -d $carry/siftsmall ] && export IVFKIT_SIFTSMALL=$carry/siftsmall
   [ -n "${IVFKIT_SIFTSMALL:-}" ] || echo "== TEXMEX's neighbours: SKIPPED (set IVFKIT_SIFTSMALL for this or for prepare)"
   step probe 90 python3 -m ivfkit demo --device cuda --rows 20000 || { cat "$logs/probe.log"; return 1; }
-  local suite=(tests/test_{properties,primitives,search,inputs,changes,recall,training,kmeans,index_file,devices,codes,self_test,row_types,failures}.py)
-  local pytest=(python3 -m pytest -q --tb short -m "optin or not optin") jobs=() failed=0
-  step cuda 300 "${pytest[@]}" -n 6 -k "cuda or devices or side_stream or each_device" "${suite[@]}" &
+  # The files left out need Faiss, Dask, Polars or NVRTC's own wheel.
+  local others=(--ignore=tests/test_{cli,distributed,other_libraries,read_vectors,tables,nvrtc}.py) jobs=() failed=0
+  step cuda 300 python3 -m pytest -q --tb short --durations 10 -m cuda -n 8 "${others[@]}" &
   jobs+=($!)
   # CuPy provokes API errors on purpose. Without its pool, the sanitizer knows each array's bounds.
-  local workout="import cupy; cupy.cuda.set_allocator(None); from tests import workout; workout.run('cuda')"
+  local workout="import cupy; cupy.cuda.set_allocator(None); from tests import workout; workout.run('cuda'); workout.signs('cuda')"
   for tool in memcheck racecheck synccheck; do
     step "$tool" 300 compute-sanitizer --tool "$tool" --report-api-errors no --error-exitcode 1 python3 -c "$workout" &
     jobs+=($!)

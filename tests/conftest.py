@@ -1,3 +1,4 @@
+import inspect
 import os
 import sys
 
@@ -33,6 +34,13 @@ if EMULATED:
 
 def pytest_report_header():
     return f"cuda tests run on: {'the CPU emulator' if EMULATED else 'a real GPU'}"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "cuda" in item.name or "cupy" in item.fixturenames or '"cuda"' in inspect.getsource(item.function):
+            item.add_marker("cuda")
 
 
 @pytest.fixture(params=["cpu", "cuda"], scope="session")

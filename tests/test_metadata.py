@@ -8,7 +8,6 @@ import time
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 
@@ -171,7 +170,13 @@ def test_a_selection_by_filter_follows_changes_and_joins_other_filters():
 
 
 @pytest.mark.parametrize(
-    "library", [lambda frame: frame, pl.from_pandas, pa.Table.from_pandas, lambda frame: dict(frame.items())]
+    "library",
+    [
+        lambda frame: frame,
+        lambda frame: pytest.importorskip("polars").from_pandas(frame),
+        pa.Table.from_pandas,
+        lambda frame: dict(frame.items()),
+    ],
 )
 def test_columns_from_any_table(library):
     frame = pd.DataFrame(

@@ -23,6 +23,7 @@ from ivfkit.training.data import LocalDataset, Shard
 DATA = ()
 NLIST, NPROBE, QUERIES = 1024, 64, 10_000
 _JUDGED = 200
+_PEERS_LARGEST_K = 100  # flashlib compiles a kernel that holds all k in registers.
 _HAS_PEER = importlib.util.find_spec("flashlib") is not None
 if _HAS_PEER:
     import flashlib
@@ -117,6 +118,8 @@ def search(case: str, data: Set, count: int, k: int = 10, goal: float | None = N
         return [part.cpu() if from_host else part for part in peer.kneighbors(given, n_neighbors=k, nprobe=NPROBE)]
 
     notes = f"recall {recall(found.ids.get())}"
+    if k > _PEERS_LARGEST_K:
+        return _show(case, _time(partial(ours, queries))[0], {}, None, notes)
     if _runnable({"flashlib": theirs}):
         notes += f" against {recall(theirs(True)[1].numpy())}"
     _compare(f"{case}, on the device", partial(ours, queries), theirs, goal, notes)
