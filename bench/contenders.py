@@ -8,7 +8,6 @@ from typing import NamedTuple
 import faiss
 import numpy as np
 import rabitqlib
-import scann
 
 import ivfkit
 from bench import peers
@@ -64,6 +63,8 @@ def _rabitq(data: Data, nlist: int, saved: Path) -> Iterator[Contender]:
 
 
 def _scann(data: Data, nlist: int, saved: Path) -> Iterator[Contender]:
+    import scann
+
     if not saved.exists():
         builder = scann.scann_ops_pybind.builder(data.base, 10, "squared_l2")
         fresh = builder.tree(nlist, 16, training_sample_size=250_000).score_ah(2).reorder(100).build()
@@ -95,7 +96,9 @@ def _symphony(data: Data, nlist: int, saved: Path) -> Iterator[Contender]:
 
 
 OURS = {"one_bit": partial(_ivfkit, 1), "eight_bits": partial(_ivfkit, 8)}
-PEERS = {"symphony": _symphony, "fast_scan": _fast_scan, "rabitq": _rabitq, "scann": _scann}
+PEERS = {"symphony": _symphony, "fast_scan": _fast_scan, "rabitq": _rabitq}
+if peers.is_installed("scann"):
+    PEERS["scann"] = _scann
 
 
 def contenders(data: Data, maker: str) -> Iterator[Contender]:

@@ -1,5 +1,7 @@
 """Faiss, set up fairly."""
 
+import importlib.util
+
 import faiss
 import numpy as np
 
@@ -25,3 +27,11 @@ def trained(base: np.ndarray, description: str) -> faiss.Index:
 
 def flat(base: np.ndarray) -> faiss.Index:
     return trained(base, "Flat")
+
+
+def is_installed(package: str) -> bool:
+    """Says so if not, since the figures then have one peer fewer."""
+    found = importlib.util.find_spec(package) is not None
+    if not found:
+        print(f"{package} is not installed, and is left out", flush=True)
+    return found

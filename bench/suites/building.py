@@ -4,7 +4,6 @@ import os
 
 import faiss
 import numpy as np
-from superkmeans import SuperKMeans
 
 import ivfkit
 from bench import peers
@@ -25,24 +24,34 @@ def rows_at_recall(data: Data, centroids: np.ndarray) -> float:
     return float(np.mean(rows))
 
 
+def _against_superkmeans(data: Data, rows: float) -> None:
+    from superkmeans import SuperKMeans
+
+    x, threads, made = data.base, int(os.environ["OMP_NUM_THREADS"]), []
+    ours, theirs = race(
+        lambda: ivfkit.train_centroids(x, data.nlist),
+        lambda: made.append(SuperKMeans(data.nlist, x.shape[1], hierarchical=True, n_threads=threads).train(x)),
+        repeats=2,
+    )
+    report(f"{data.name}, train", ours, "SuperKMeans", theirs)
+    report(f"{data.name}, rows scanned", rows, "SuperKMeans", rows_at_recall(data, made[-1]), show=count)
+
+
 def run(data: Data) -> None:
-    x, nlist, made = data.base, data.nlist, {}
-    threads = int(os.environ["OMP_NUM_THREADS"])
+    x, nlist, made = data.base, data.nlist, []
     data.index.search(data.queries[:1])
-    ours, searched, theirs, our_training, super_training = race(
+    ours, searched, theirs = race(
         lambda: ivfkit.build(x, nlist=nlist),
         lambda: ivfkit.build(x, nlist=nlist).search(data.queries[:1]),
-        lambda: made.update(faiss=peers.trained(x, f"IVF{nlist},Flat")),
-        lambda: ivfkit.train_centroids(x, nlist),
-        lambda: made.update(super=SuperKMeans(nlist, x.shape[1], hierarchical=True, n_threads=threads).train(x)),
+        lambda: made.append(peers.trained(x, f"IVF{nlist},Flat")),
         repeats=2,
     )
     report(f"{data.name}, train and add", ours, "Faiss", theirs, 4)
     report(f"{data.name}, the same and a first search", searched, "Faiss", theirs, 2)
-    report(f"{data.name}, train", our_training, "SuperKMeans", super_training)
 
     rows = rows_at_recall(data, data.index.centroids)
-    their_rows = rows_at_recall(data, faiss.extract_index_ivf(made["faiss"]).quantizer.reconstruct_n(0, nlist))
+    their_rows = rows_at_recall(data, faiss.extract_index_ivf(made[-1]).quantizer.reconstruct_n(0, nlist))
     goal = 1 / 0.85 if data.name == "glove100" else 1
     report(f"{data.name}, rows scanned", rows, "Faiss", their_rows, goal, "at recall 0.95", count)
-    report(f"{data.name}, rows scanned", rows, "SuperKMeans", rows_at_recall(data, made["super"]), show=count)
+    if peers.is_installed("superkmeans"):
+        _against_superkmeans(data, rows)

@@ -3,7 +3,7 @@
 import ctypes
 import sys
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, cast
+from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,13 +16,13 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 # On the host or a GPU. CuPy's arrays have the same interface as NumPy's, and are checked as those.
-Array: TypeAlias = np.ndarray
-Floats: TypeAlias = NDArray[np.float32]
-Doubles: TypeAlias = NDArray[np.float64]
-Ints: TypeAlias = NDArray[np.int32]
-Longs: TypeAlias = NDArray[np.int64]
-Namespace: TypeAlias = ModuleType  # numpy or cupy
-Matrix: TypeAlias = "Array | da.Array"
+type Array = np.ndarray
+type Floats = NDArray[np.float32]
+type Doubles = NDArray[np.float64]
+type Ints = NDArray[np.int32]
+type Longs = NDArray[np.int64]
+type Namespace = ModuleType  # numpy or cupy
+type Matrix = Array | da.Array
 
 _ON_HOST = (np.ndarray, StackedRows)
 _DLPACK_CUDA = (2, 13)  # Device memory and managed memory.

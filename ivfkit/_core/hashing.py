@@ -1,7 +1,6 @@
 """Stateless pseudo-random numbers, the same however the work is divided."""
 
 from functools import lru_cache
-from typing import TypeVar
 
 import numpy as np
 
@@ -9,11 +8,9 @@ from ivfkit._core import signatures as types
 from ivfkit._core.arrays import Doubles, Longs
 from ivfkit._core.jit import entry, inner, reads, writes
 
-_Bits = TypeVar("_Bits", np.uint64, np.ndarray)
-
 
 @inner
-def scramble(values: _Bits) -> _Bits:
+def scramble[Bits: (np.uint64, np.ndarray)](values: Bits) -> Bits:
     """A bijection on uint64 in which each input bit affects every output bit (SplitMix64's constants)."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

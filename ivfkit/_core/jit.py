@@ -7,16 +7,12 @@ import os
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Generic, TypeVar
 
 import numpy as np
 
 from ivfkit._core import compile_cache, signatures
 from ivfkit._core.cached import cached
 from ivfkit._core.signatures import Emitter
-
-_Result = TypeVar("_Result")
-
 
 callables: dict[Callable[..., object], Emitter | None] = {}  # All that compiled code may call.
 _compiling = threading.RLock()
@@ -27,7 +23,7 @@ if hasattr(os, "register_at_fork"):  # Or a child forked while another thread co
     )
 
 
-def inner(function: Callable[..., _Result]) -> Callable[..., _Result]:
+def inner[Result](function: Callable[..., Result]) -> Callable[..., Result]:
     """Lets compiled code call a function. Numba converts and checks the arguments."""
     callables[function] = None
     return function
@@ -49,14 +45,14 @@ def writes(dtype: np.dtype, ndim: int = 1) -> signatures.Array:
     return signatures.Array(dtype, ndim, True)
 
 
-class Entry(Generic[_Result]):
+class Entry[Result]:
     """A function that is compiled for fixed types at its first call, to run without the GIL."""
 
-    def __init__(self, argument_types: tuple[signatures.Type, ...], function: Callable[..., _Result]) -> None:
+    def __init__(self, argument_types: tuple[signatures.Type, ...], function: Callable[..., Result]) -> None:
         self._function, self._argument_types, self.__doc__ = function, argument_types, function.__doc__
 
     @cached
-    def native(self) -> Callable[..., _Result]:
+    def native(self) -> Callable[..., Result]:
         from ivfkit._core import loading
 
         with _compiling:
@@ -71,9 +67,9 @@ class Entry(Generic[_Result]):
             vars(self)["native"] = loading.function_in(marshal.loads(code), name)
             return self.native
 
-    def __call__(self, *arguments: object) -> _Result:
+    def __call__(self, *arguments: object) -> Result:
         return self.native(*arguments)
 
 
-def entry(*argument_types: signatures.Type) -> Callable[[Callable[..., _Result]], Entry[_Result]]:
+def entry[Result](*argument_types: signatures.Type) -> Callable[[Callable[..., Result]], Entry[Result]]:
     return partial(Entry, argument_types)

@@ -1,7 +1,7 @@
 """The types that compiled code takes and gives, described without loading the compiler."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -29,7 +29,7 @@ class Pointer(NamedTuple):
     dtype: np.dtype
 
 
-Type: TypeAlias = np.dtype | Array | Several | Pointer | None  # A structured dtype is a record, held by its address.
+type Type = np.dtype | Array | Several | Pointer | None  # A structured dtype is a record, held by its address.
 
 
 class Emitter(NamedTuple):

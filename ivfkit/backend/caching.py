@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from ivfkit._core.cached import cached
 
@@ -16,15 +16,11 @@ class _OnBackend(Protocol):
     def backend(self) -> _Finishes: ...
 
 
-_Owner = TypeVar("_Owner", bound=_OnBackend)
-_Value = TypeVar("_Value")
-
-
-def cached_when_finished(compute: Callable[[_Owner], _Value]) -> cached[_Owner, _Value]:
+def cached_when_finished[Owner: _OnBackend, Value](compute: Callable[[Owner], Value]) -> cached[Owner, Value]:
     """A cached attribute stored only once the device has written it, since other threads may use other streams."""
 
     @wraps(compute)
-    def finished(owner: _Owner) -> _Value:
+    def finished(owner: Owner) -> Value:
         value = compute(owner)
         owner.backend.finish()
         return value

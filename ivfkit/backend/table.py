@@ -24,7 +24,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -51,10 +51,8 @@ DESCRIPTOR = np.dtype(
     align=True,
 )
 
-_Count = TypeVar("_Count", int, np.ndarray)
 
-
-def blocks_for(rows: _Count) -> _Count:
+def blocks_for[Count: (int, np.ndarray)](rows: Count) -> Count:
     return (rows + (BLOCK_ROWS - 1)) // BLOCK_ROWS
 
 

@@ -1,12 +1,11 @@
 """What commands report, as text or JSON."""
 
 import json
-from typing import TypeAlias
 
 import ivfkit
 from ivfkit._core.printable import printable
 
-Report: TypeAlias = dict[str, object]
+type Report = dict[str, object]
 
 
 def outline(index: "ivfkit.IVFIndex") -> Report:

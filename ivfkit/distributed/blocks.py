@@ -1,6 +1,6 @@
 """Dask arrays as runs of whole rows."""
 
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import dask.array as da
 import numpy as np
@@ -9,13 +9,11 @@ from dask.delayed import Delayed
 from ivfkit._core.arrays import Array
 from ivfkit.inputs.rows import Rows
 
-_Hidden = TypeVar("_Hidden")
 
-
-class Opaque(Generic[_Hidden]):
+class Opaque[Hidden]:
     """Hides a value from Dask, which would search it for tasks and rebuild its tuples."""
 
-    def __init__(self, value: _Hidden) -> None:
+    def __init__(self, value: Hidden) -> None:
         self.value = value
 
 

@@ -14,7 +14,7 @@ from ivfkit._core.arrays import Array, like, to_host
 from ivfkit.backend.base import Assignment, Backend
 from ivfkit.distributed.blocks import Opaque, blocks_of, row_blocks, rows_at
 from ivfkit.distributed.waiting import compute
-from ivfkit.training.data import Pass, Shard, Summary
+from ivfkit.training.data import Pass, Shard
 from ivfkit.training.model import Model, Setup, result_dtype
 
 _MERGED_AT_ONCE = 8
@@ -58,7 +58,7 @@ class DaskDataset:
         self._setup = setup
         self._outcomes: Sequence[Delayed | None] = [None] * len(self._blocks)
 
-    def run(self, step: Pass[Summary], merge: Callable[..., Summary], *arguments: object) -> Summary:
+    def run[Summary: tuple](self, step: Pass[Summary], merge: Callable[..., Summary], *arguments: object) -> Summary:
         order = dask.delayed(Opaque(_Order(step, arguments, self._setup, _MERGED_AT_ONCE / self.count)))
         parts = zip(self._blocks, self._weights, self._outcomes, strict=True)
         outcomes = dask.persist(

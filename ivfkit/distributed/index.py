@@ -11,7 +11,7 @@ from ivfkit.distributed import folder as folders
 from ivfkit.distributed.blocks import Block, blocks_of, row_blocks
 from ivfkit.distributed.storage import BlockRows, ShardedStorage
 from ivfkit.index.ivf_index import IVFIndex
-from ivfkit.index.root import Outcome, Prepare
+from ivfkit.index.root import Prepare
 from ivfkit.index.state import IndexState
 from ivfkit.inputs.rows import Rows
 
@@ -44,7 +44,7 @@ class ShardedIndex(IVFIndex):
         """The number of rows in each shard."""
         return list(self._storage.all_rows.shard_counts.tolist())
 
-    def _change(self, prepare: Prepare[Outcome]) -> Outcome:
+    def _change[Outcome](self, prepare: Prepare[Outcome]) -> Outcome:
         outcome = super()._change(prepare)
         self._storage.shards.release_old_editions()
         return outcome

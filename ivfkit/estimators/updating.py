@@ -1,12 +1,9 @@
 """A fit that happens whole or not at all."""
 
 from collections.abc import Callable
-from typing import TypeVar
-
-_Estimator = TypeVar("_Estimator")
 
 
-def updated(estimator: _Estimator, update: Callable[[_Estimator], None]) -> _Estimator:
+def updated[Estimator](estimator: Estimator, update: Callable[[Estimator], None]) -> Estimator:
     """Works on a copy and then takes its attributes in one step, so that a failure changes nothing."""
     draft = object.__new__(type(estimator))
     vars(draft).update(vars(estimator))

@@ -1,7 +1,7 @@
 """Estimators' input, by scikit-learn's conventions."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,8 +16,8 @@ from ivfkit.inputs.tables import frame_vectors, is_table
 if TYPE_CHECKING:
     import dask.array as da
 
-RandomState: TypeAlias = int | np.random.RandomState | np.random.Generator | None
-Init: TypeAlias = str | ArrayLike | Callable[..., ArrayLike]
+type RandomState = int | np.random.RandomState | np.random.Generator | None
+type Init = str | ArrayLike | Callable[..., ArrayLike]
 
 _OFFSET_SAMPLE = 255
 _FAR_FROM_ORIGIN = 128  # Times a column's typical spread.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Self, TypeAlias
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,7 +15,7 @@ from ivfkit._core.arrays import Array, as_array, is_found, like, to_host
 from ivfkit._core.metrics import metric_named
 from ivfkit.backend.codecs import checked_bits
 from ivfkit.index import answering, health, saving, snapshots
-from ivfkit.index.root import ClosedRoot, Outcome, Prepare, Root
+from ivfkit.index.root import ClosedRoot, Prepare, Root
 from ivfkit.index.state import Batch, IndexState
 from ivfkit.index.summary import Summary
 from ivfkit.inputs.rows import MAX_DIM, Rows
@@ -37,7 +37,7 @@ from ivfkit.training.adapting import Adaptation
 if TYPE_CHECKING:
     import faiss
 
-Filters: TypeAlias = Where | Sequence[Where | None]  # One for all the queries, or one for each.
+type Filters = Where | Sequence[Where | None]  # One for all the queries, or one for each.
 
 _new_tuple = tuple.__new__  # Spares the shortest searches a call.
 
@@ -92,7 +92,7 @@ class IVFIndex:
         """Take it once for each call: it may be another the next time."""
         return self._root.state
 
-    def _change(self, prepare: Prepare[Outcome]) -> Outcome:
+    def _change[Outcome](self, prepare: Prepare[Outcome]) -> Outcome:
         return self._root.change(prepare)
 
     @classmethod

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ivfkit.index import folder_state
 from ivfkit.index.folder_state import Saved
-from ivfkit.index.root import Outcome, Prepare, Root
+from ivfkit.index.root import Prepare, Root
 from ivfkit.index.state import IndexState
 from ivfkit.index.summary import Summary
 from ivfkit.persistence.folder import Folder, Writer
@@ -25,7 +25,7 @@ class FileRoot(Root):
         self._path, self._read, self._identity = path, read, identity_of(path)
         super().__init__(read())
 
-    def change(self, prepare: Prepare[Outcome]) -> Outcome:
+    def change[Outcome](self, prepare: Prepare[Outcome]) -> Outcome:
         remedy = "use ivfkit.load, or save it with folder=True and open that with mode 'a'"
         raise io.UnsupportedOperation(f"this index is open read-only; to change it, {remedy}")
 
@@ -53,7 +53,7 @@ class FolderReader(Root):
         saved.state.storage.partition.backend.finish()
         self._saved, self.state = saved, saved.state
 
-    def change(self, prepare: Prepare[Outcome]) -> Outcome:
+    def change[Outcome](self, prepare: Prepare[Outcome]) -> Outcome:
         raise io.UnsupportedOperation("this index is open read-only; to change it, open it with mode 'a'")
 
     def refresh(self) -> None:
@@ -71,10 +71,10 @@ class FolderWriter(FolderReader):
         super().__init__(writer.folder, saved)
         self._writer, self._is_closed = writer, False
 
-    def change(self, prepare: Prepare[Outcome]) -> Outcome:
+    def change[Outcome](self, prepare: Prepare[Outcome]) -> Outcome:
         return self._in_turn(self._writing, self._change, prepare)
 
-    def _writing(self, work: Callable[..., Outcome], *arguments: object) -> Outcome:
+    def _writing[Outcome](self, work: Callable[..., Outcome], *arguments: object) -> Outcome:
         if self._is_closed:
             raise ValueError("the index is closed")
         if self._writer.process != os.getpid():
@@ -96,7 +96,7 @@ class FolderWriter(FolderReader):
             self._catch_up()
             self._writer.sweep(self._saved.manifest.files)
 
-    def _change(self, prepare: Prepare[Outcome]) -> Outcome:
+    def _change[Outcome](self, prepare: Prepare[Outcome]) -> Outcome:
         state, outcome = prepare(self.state)
         if state is not self.state:
             self._adopt(folder_state.commit(self._writer, self._saved, state))

@@ -1,13 +1,11 @@
 """The one reference that an index is."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 from ivfkit._core.locks import Turns
 from ivfkit.index.state import IndexState
 
-Outcome = TypeVar("Outcome")
-Prepare = Callable[[IndexState], tuple[IndexState, Outcome]]
+type Prepare[Outcome] = Callable[[IndexState], tuple[IndexState, Outcome]]
 
 
 class Root:
@@ -18,13 +16,13 @@ class Root:
         self._turns = Turns()
         self._was_cut_short = False
 
-    def change(self, prepare: Prepare[Outcome]) -> Outcome:
+    def change[Outcome](self, prepare: Prepare[Outcome]) -> Outcome:
         return self._in_turn(self._change, prepare)
 
-    def _in_turn(self, work: Callable[..., Outcome], *arguments: object) -> Outcome:
+    def _in_turn[Outcome](self, work: Callable[..., Outcome], *arguments: object) -> Outcome:
         return self._turns.take(self._on_device, work, *arguments)
 
-    def _on_device(self, work: Callable[..., Outcome], *arguments: object) -> Outcome:
+    def _on_device[Outcome](self, work: Callable[..., Outcome], *arguments: object) -> Outcome:
         backend = self.state.storage.partition.backend
         with backend.activate():
             if self._was_cut_short:
@@ -35,7 +33,7 @@ class Root:
         self._was_cut_short = False
         return outcome
 
-    def _change(self, prepare: Prepare[Outcome]) -> Outcome:
+    def _change[Outcome](self, prepare: Prepare[Outcome]) -> Outcome:
         state, outcome = prepare(self.state)
         state.storage.partition.backend.finish()
         self.state = state

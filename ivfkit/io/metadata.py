@@ -5,7 +5,6 @@ import os
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +19,7 @@ from ivfkit.metadata.columns import scattered
 from ivfkit.metadata.given import is_storable, parse_columns
 from ivfkit.metadata.schema import Schema, admitting
 
-_Values: TypeAlias = Sequence[object] | pa.ChunkedArray
+type _Values = Sequence[object] | pa.ChunkedArray
 _Reader = Callable[[list[str]], dict[str, _Values]]
 _A_LIST: list[object] = []  # Stands for any, so that no vector is held.
 _INTEGER = r"^-?(0|[1-9][0-9]*)$"

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import StrEnum
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -110,7 +110,7 @@ class Column(NamedTuple):
         return objects
 
 
-Columns: TypeAlias = dict[str, Column]
+type Columns = dict[str, Column]
 
 
 def _alike(parts: Sequence[Column], texts: TextList) -> list[Column]:

@@ -6,15 +6,15 @@ import datetime
 import numbers
 import reprlib
 from collections.abc import Collection, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
 from ivfkit.metadata.columns import DATETIME, Kind
 from ivfkit.metadata.schema import Schema
 
-Where: TypeAlias = Mapping[str, object]
-Value: TypeAlias = int | float | str  # A boolean is 0 or 1, and a datetime is in microseconds.
+type Where = Mapping[str, object]
+type Value = int | float | str  # A boolean is 0 or 1, and a datetime is in microseconds.
 
 DEEPEST, MOST_TESTS, MOST_VALUES = 16, 1000, 100_000
 _ORDERINGS = ("$lt", "$lte", "$gt", "$gte")
@@ -38,7 +38,7 @@ class Joined(NamedTuple):
     parts: tuple[Condition, ...]
 
 
-Condition: TypeAlias = Among | Ordered | Joined
+type Condition = Among | Ordered | Joined
 EVERY_ROW, NO_ROW = Joined(True, ()), Joined(False, ())
 
 

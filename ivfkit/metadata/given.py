@@ -3,7 +3,7 @@
 import datetime
 import sys
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from ivfkit.metadata.texts import TextList
 if TYPE_CHECKING:
     import pyarrow as pa
 
-Metadata: TypeAlias = Mapping[str, object] | Frame
+type Metadata = Mapping[str, object] | Frame
 LONGEST_NAME = 256
 _BOOLEANS = {bool, np.bool_}
 _KINDS = "integers, floats, booleans, strings or datetimes"

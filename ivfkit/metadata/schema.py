@@ -1,6 +1,6 @@
 """What each column of an index holds."""
 
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ class Field(NamedTuple):
     has_huge_integers: bool = False  # So that it can never become floats.
 
 
-Schema: TypeAlias = dict[str, Field]
+type Schema = dict[str, Field]
 
 
 def _field_of(column: Column) -> Field:

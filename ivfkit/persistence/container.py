@@ -10,7 +10,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple, TypeAlias
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,7 @@ DTYPES |= {code: np.dtype(name) for code, name in dict(I64="i8", F64="f8", I32="
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 _LONGEST_HEADER = 4 << 20
 
-PathLike: TypeAlias = str | os.PathLike[str]
+type PathLike = str | os.PathLike[str]
 
 
 class Shape(NamedTuple):

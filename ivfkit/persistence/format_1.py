@@ -42,7 +42,7 @@ def _contents(path: PathLike) -> Iterator[Snapshot | np.ndarray]:
         def read(sides: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
             nonlocal checksum
             array = np.empty(sides, dtype)
-            if file.readinto(array) != array.nbytes:  # type: ignore[arg-type]
+            if file.readinto(array) != array.nbytes:
                 raise ValueError("it is cut short")
             checksum = zlib.crc32(array.data, checksum)
             return array

@@ -4,14 +4,14 @@ A header that was read from a file only claims its types, until it has been chec
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple, NotRequired, TypeAlias, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
 from ivfkit._core.arrays import Floats
 from ivfkit._core.row_types import RowType
 
-Tensors: TypeAlias = dict[str, np.ndarray]
+type Tensors = dict[str, np.ndarray]
 
 
 class Counters(TypedDict):

@@ -1,7 +1,7 @@
 """How far a search probes: from the user's nprobe or recall to a way of searching."""
 
 from enum import Enum, auto
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from ivfkit._core.arguments import real_number, whole_number
 from ivfkit.backend.stopping import Rule
@@ -21,7 +21,7 @@ class Exact(Enum):
     EVERY_ROW = auto()
 
 
-Effort: TypeAlias = int | Rule | Exact  # An integer is an nprobe.
+type Effort = int | Rule | Exact  # An integer is an nprobe.
 
 
 class Recall(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import uuid
 from collections.abc import Iterable
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from ivfkit._core.arrays import Ints, Longs, as_array, to_host
 from ivfkit.metadata.texts import TextTable
 
-Ids: TypeAlias = ArrayLike | Iterable[int | str | uuid.UUID]  # One id, or any collection.
+type Ids = ArrayLike | Iterable[int | str | uuid.UUID]  # One id, or any collection.
 
 LARGEST_ID = 2**63 - 1
 ABSENT = -1
@@ -81,7 +81,7 @@ class _Holder(Protocol):
     def sample_ids(self, rate: float, seed: int) -> Longs: ...
 
 
-_Numbers: TypeAlias = "int | tuple[int, _Numbers]"  # A name's latest number, and any that it had before.
+type _Numbers = int | tuple[int, _Numbers]  # A name's latest number, and any that it had before.
 
 
 class Names(NamedTuple):

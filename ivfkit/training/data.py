@@ -1,7 +1,7 @@
 """Training data as the trainer sees it: shards that answer passes with summaries that merge."""
 
 from collections.abc import Callable, Iterator
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 
@@ -11,11 +11,9 @@ from ivfkit._core.metrics import Metric
 from ivfkit.backend.base import Assignment, Backend
 from ivfkit.inputs.rows import Rows
 
-Summary = TypeVar("Summary", bound=tuple)
-
 # A pass takes a shard, what the last pass left beside it, and its own arguments. It returns what to
 # leave for the next, and a summary. It changes none of its arguments, so it can be run again.
-Pass = Callable[..., tuple[Assignment | None, Summary]]
+type Pass[Summary: tuple] = Callable[..., tuple[Assignment | None, Summary]]
 
 
 class Shard:
@@ -56,7 +54,7 @@ class Dataset(Protocol):
     dim: int
     metric: Metric
 
-    def run(self, step: Pass[Summary], merge: Callable[..., Summary], *arguments: object) -> Summary:
+    def run[Summary: tuple](self, step: Pass[Summary], merge: Callable[..., Summary], *arguments: object) -> Summary:
         """The shards' summaries as one. `merge` takes several in row order, as host arrays."""
 
     def labels(self) -> Array:
@@ -69,7 +67,7 @@ class LocalDataset:
         self.count, self.dim = shard.rows.count, shard.rows.dim
         self._left: Assignment | None = None
 
-    def run(self, step: Pass[Summary], merge: Callable[..., Summary], *arguments: object) -> Summary:
+    def run[Summary: tuple](self, step: Pass[Summary], merge: Callable[..., Summary], *arguments: object) -> Summary:
         self._left, summary = step(self.shard, self._left, *arguments)
         return summary
 

@@ -1,7 +1,7 @@
 """The compiled calls that serve each codec. Each comes with the bytes of scratch memory that it needs."""
 
 from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ivfkit._core.jit import Entry
 from ivfkit.backend.codecs import BYTES, FLOATS, SIGNS, Codec
@@ -10,11 +10,9 @@ from ivfkit.backend.cpu.signs import coding as sign_coding
 from ivfkit.backend.cpu.signs import search as sign_search
 from ivfkit.backend.signs import PROVEN
 
-_Result = TypeVar("_Result")
 
-
-class Routine(NamedTuple, Generic[_Result]):
-    call: Entry[_Result]
+class Routine[Result](NamedTuple):
+    call: Entry[Result]
     work_bytes: Callable[[int, int, int, int, int], int]  # From the dim, cells, queries, probes and k.
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -21,10 +21,10 @@ I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 Vector = ir.VectorType
 
-Operand: TypeAlias = "Value | float"
-Load: TypeAlias = "Callable[[Value], Value]"
-Emitted: TypeAlias = Callable[..., Any]  # Numba checks its arguments and result, when it compiles the caller.
-_Emitter: TypeAlias = "Callable[..., Value | tuple[Value, ...] | None]"
+type Operand = Value | float
+type Load = Callable[[Value], Value]
+type Emitted = Callable[..., Any]  # Numba checks its arguments and result, when it compiles the caller.
+type _Emitter = Callable[..., Value | tuple[Value, ...] | None]
 
 
 def _element(kind: ir.Type) -> ir.Type:
