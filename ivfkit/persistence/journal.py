@@ -52,7 +52,11 @@ class Journal:
         self._path = path
         with self._plain_errors():
             self._database = sqlite3.connect(
-                f"{path.as_uri()}?mode=rw", _BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+                f"{path.as_uri()}?mode=rw",
+                timeout=_BUSY_SECONDS,
+                isolation_level=None,
+                check_same_thread=False,
+                uri=True,
             )
 
     @classmethod
