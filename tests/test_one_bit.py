@@ -87,6 +87,12 @@ def test_devices_batches_and_the_order_of_rows_change_no_answer(problem):
         )
 
 
+def test_rows_at_origins_that_nearly_meet_get_the_same_codes_on_both_devices():
+    rows = 1e-9 * normal(20, 9)
+    on_cpu, on_gpu = (filled(rows, rows, bits=1, device=device) for device in ("cpu", "cuda"))
+    assert_same(*(map(to_host, index._state.storage.all_rows.table.blocks.arrays) for index in (on_cpu, on_gpu)))
+
+
 def test_the_workout_gives_the_same_on_both_devices():
     assert_same(workout.signs("cuda"), workout.signs("cpu"))
 

@@ -17,6 +17,7 @@ from ivfkit.backend.cpu.simd import F32, I8, I32, Code, Value, Vector, emitted, 
 from ivfkit.backend.table import BLOCK_ROWS
 
 TABLE_BYTES = 128  # For each word of a query.
+_LEAST_NORMAL = np.finfo(np.float32).smallest_normal
 _address, _count, _float = types.int64, types.int64, types.float32
 
 
@@ -49,7 +50,8 @@ def _code_row(
     folded = base
     if table.key != IP:
         base = squared + np.float32(is_zero)
-        folded = base + (factor + factor) * product
+        shift = (factor + factor) * product  # It can be subnormal for a row at its origin, and a GPU flushes those.
+        folded = base if abs(shift) < _LEAST_NORMAL else base + shift
     floats(scalars + signs.FACTOR * WORD_BYTES)[0], floats(scalars + signs.FOLDED * WORD_BYTES)[0] = factor, folded
     floats(table.bases)[position] = base
     return squared
