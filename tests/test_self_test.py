@@ -104,8 +104,14 @@ def test_a_variant_that_fails_later_sends_its_work_to_the_cpu(cosine_fails, tmp_
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(earlier)).get(range(1000)), X)
 
 
-@pytest.mark.parametrize("metric", ["l2", "cosine", "ip"])
-@pytest.mark.parametrize("dim", [3, 20, 40])
+@pytest.mark.parametrize(
+    ("dim", "metric"),
+    [
+        pytest.param(dim, metric, marks=[pytest.mark.optin] * (metric != usual))  # Each takes seconds.
+        for dim, usual in ((3, "cosine"), (20, "ip"), (40, "l2"))
+        for metric in ("l2", "cosine", "ip")
+    ],
+)
 def test_an_index_needs_no_variant_beyond_those_tested_when_it_was_made(unprobed, metric, dim):
     rows = normal(3000, dim)
     index = ivfkit.IVFIndex(rows[:70], metric=metric)
