@@ -110,7 +110,7 @@ def sentences(folder: Path) -> Sets:
     lines = [line for file in files for line in file.read_text().splitlines() if not line.startswith(" ")]
     model = "Xenova/all-MiniLM-L6-v2"  # The ONNX export, which spares installing PyTorch.
     session = onnxruntime.InferenceSession(hf_hub_download(model, "onnx/model.onnx"))
-    tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json")).compile()
     padded = tokenizer.encode_batch([line.split("|")[1] for line in lines])
     coded = sorted((list(each.ids[: sum(each.attention_mask)]) for each in padded), key=len)
     means = []
