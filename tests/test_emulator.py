@@ -43,14 +43,20 @@ BARRIER = r"__syncthreads\(\);"
 
 
 @pytest.mark.parametrize(
-    "which", [pytest.param(site, marks=[pytest.mark.optin] * bool(site % 3)) for site in _sites(BARRIER, NARROW)]
+    "which", [pytest.param(site, marks=[pytest.mark.optin] * bool(site % 8)) for site in _sites(BARRIER, NARROW)]
 )
 def test_deleting_a_barrier_fails(emulator, which):
     assert _fails_with(BARRIER, "", which, NARROW)
 
 
 @pytest.mark.parametrize("dim", [NARROW, WIDE])
-@pytest.mark.parametrize("stand_in", ["__syncthreads();", "await_copies();", "__syncthreads(); await_copies();"])
+@pytest.mark.parametrize(
+    "stand_in",
+    [
+        "__syncthreads(); await_copies();",
+        *(pytest.param(half, marks=pytest.mark.optin) for half in ("__syncthreads();", "await_copies();")),
+    ],
+)
 def test_a_tile_needs_its_wait_and_then_its_barrier(emulator, dim, stand_in):
     assert _fails_with(rf"await_copies\(\);\s*{BARRIER}", stand_in, 0, dim)
 
@@ -65,7 +71,9 @@ def test_the_workout_passes_unharmed(emulator, dim):
     workout.opens_few_blocks("cosine", dim)
 
 
-@pytest.mark.parametrize(("arch", "dims"), [(75, [NARROW, WIDE]), (90, [3, NARROW, WIDE])])
+@pytest.mark.parametrize(
+    ("arch", "dims"), [(75, [NARROW]), pytest.param(75, [WIDE], marks=pytest.mark.optin), (90, [3, NARROW, WIDE])]
+)
 def test_the_old_and_the_new_instructions_under_sanitizers(emulator, arch, dims):
     runtime = subprocess.run(["g++", "-print-file-name=libasan.so"], capture_output=True, text=True).stdout.strip()
     if "/" not in runtime:
